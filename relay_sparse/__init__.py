@@ -1,0 +1,48 @@
+"""Sparse operators, reducers and pruned TFLite models for Apache TVM.
+
+Names load on first use, so a process that only runs a compiled model never imports the importer,
+the passes or the kernels.
+"""
+
+import importlib
+from typing import Any as _Any
+
+__version__ = "0.1.0"
+
+_SUBMODULES = (
+    "debug_executor",
+    "engine",
+    "frontend",
+    "graph_executor",
+    "nn",
+    "sparse",
+    "testing",
+    "topi",
+)
+_NAMES_BY_MODULE = {
+    ".builder": "build",
+    ".compiler": "compile",
+    ".errors": "InvalidModelError UnsupportedOperatorError",
+    ".evaluator": "create_executor",
+    ".expr": "var const Function Tuple TensorType Any add subtract multiply divide",
+    ".ops.reduce": "sum prod max min mean variance std all any argmax argmin logsumexp "
+    "collapse_sum_to comm_reducer",
+    ".ops.sparse_to_dense": "sparse_to_dense",
+    ".runtime.library": "load_module",
+    "tvm.runtime": "save_param_dict load_param_dict",
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+__all__ = [*_SUBMODULES, *_MODULE_OF]
+
+
+def __getattr__(name: str) -> _Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f".{name}", __name__)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
