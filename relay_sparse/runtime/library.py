@@ -1,0 +1,133 @@
+"""A compiled model as a library: making executors from it, and loading it from a file."""
+
+import platform
+import struct
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.runtime import Device, Module, Tensor
+
+from ..errors import InvalidModelError
+from .executor import CPU, Executor, RemoteExecutor
+from .files import PathLike
+from .host import host_features
+from .manifest import FORMAT_FUNCTION, MANIFEST_FUNCTION, Manifest, check_format
+from .noise import CONSTANT_SCOPES, without_lines
+
+ELF_MAGIC = b"\x7fELF"
+_RPC_SESSION_MASK = 128  # A remote device's type is its session times this, plus the real type.
+_ELF_MACHINES = {40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
+
+
+class Library:
+    """`lib["default"](device)` makes an executor, as Relay's factory module does."""
+
+    def __init__(self, module: Module, manifest: Manifest, name: str = "default") -> None:
+        self.runtime_module = module
+        self.manifest = manifest
+        self.libmod_name = name
+        self.bound_params: Mapping[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Callable[..., Executor]:
+        if name != self.libmod_name:
+            raise KeyError(f"the library's module is named {self.libmod_name!r}, not {name!r}")
+        return self.instantiate
+
+    def instantiate(self, device: Device | None = None, threads: int | None = None) -> Executor:
+        """A new executor. `threads` overrides the number given at build time."""
+        manifest = self.manifest
+        device = tvm.device(manifest.device_type) if device is None else device
+        session, device_type = divmod(device.dlpack_device_type(), _RPC_SESSION_MASK)
+        if device_type != manifest.device_type:
+            raise ValueError(
+                f"the model was built for {manifest.target}, so it runs on "
+                f"{tvm.device(manifest.device_type)}, not on {tvm.device(device_type)}"
+            )
+        if (self.runtime_module.kind == "rpc") != bool(session):
+            raise ValueError("a remote library needs a device of its RPC session, and vice versa")
+        require_device(device)
+        if not session:
+            require_cpu(manifest)
+        kind = RemoteExecutor if session else Executor
+        return kind(self.runtime_module, manifest, device, threads, self.bound_params)
+
+
+def require_device(device: Device) -> None:
+    if device.dlpack_device_type() % _RPC_SESSION_MASK != CPU and not device.exist:
+        raise ValueError(
+            f"cannot run on {device}: this machine has no such GPU, or no driver for it; "
+            'use the target "llvm", or compile here and run on a machine that has one'
+        )
+
+
+def require_cpu(manifest: Manifest) -> None:
+    """Refuse code that would stop this CPU with an illegal instruction."""
+    if manifest.architecture != platform.machine():
+        raise InvalidModelError(_wrong_machine(manifest.architecture))
+    if missing := sorted(set(manifest.cpu_features) - host_features()):
+        raise InvalidModelError(
+            f"the model was built for CPU features that this machine lacks: {', '.join(missing)}; "
+            'build it here, or for an older CPU, as in "llvm -mcpu=x86-64-v2"'
+        )
+
+
+def load_module(path: PathLike, remote: Any = None) -> Library:
+    """Open a file that `export_library` wrote. With `remote`, an RPC session, open it there.
+
+    A library is native code: load only files that you trust.
+    """
+    path = Path(path)
+    if remote is not None:
+        remote.upload(str(path))
+        module = remote.load_module(path.name)
+        return Library(module, _read_manifest(module, path))
+    _check_elf(path)
+    # The loader answers a path that it has seen with the code that it loaded then, even if the
+    # file has since been replaced. Under a new name it looks at the file.
+    with tempfile.TemporaryDirectory() as folder, without_lines(*CONSTANT_SCOPES):
+        link = Path(folder, "model.so")
+        link.symlink_to(path.resolve())
+        try:
+            module = tvm_ffi.load_module(link, keep_module_alive=False)
+        except RuntimeError as error:
+            reason = str(error).replace(str(link), path.name)
+            raise InvalidModelError(f"cannot load {path} on this machine: {reason}") from error
+    manifest = _read_manifest(module, path)
+    require_cpu(manifest)
+    return Library(module, manifest)
+
+
+def _read_manifest(module: Module, path: Path) -> Manifest:
+    # Both functions are VM bytecode, so they are safe to call before the CPU has been checked.
+    try:
+        vm = module["vm_load_executable"]()
+        read_format, read_manifest = vm[FORMAT_FUNCTION], vm[MANIFEST_FUNCTION]
+    except AttributeError as error:
+        raise InvalidModelError(f"{path} was not exported by relay-sparse") from error
+    vm["vm_initialization"](CPU, 0, tvm.runtime.vm.VirtualMachine.POOLED_ALLOCATOR)
+    check_format(read_format())
+    return Manifest.from_json(read_manifest())
+
+
+def _check_elf(path: Path) -> None:
+    """The system's loader crashes on a truncated file, and calls a foreign one missing."""
+    with path.open("rb") as file:
+        header = file.read(64)
+    if len(header) < 64 or not header.startswith(ELF_MAGIC):
+        raise InvalidModelError(f"{path} is not a shared library")
+    (machine,) = struct.unpack_from("<H", header, 18)
+    built_for = _ELF_MACHINES.get(machine, f"ELF machine {machine}")
+    if built_for != platform.machine():
+        raise InvalidModelError(_wrong_machine(built_for))
+    # The table of sections comes last in the file.
+    table, entry_size, entries = struct.unpack_from("<Q10xHH", header, 40)
+    if path.stat().st_size < table + entry_size * entries:
+        raise InvalidModelError(f"{path} is cut short; copy or build it again")
+
+
+def _wrong_machine(built_for: str) -> str:
+    return f"the model was built for {built_for} and this machine is {platform.machine()}"

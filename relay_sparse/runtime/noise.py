@@ -1,0 +1,26 @@
+"""Drops log lines that native libraries write to standard error and offer no switch for."""
+
+import contextlib
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+
+# TVM's runtime logs one of these for every constant that it saves or loads.
+CONSTANT_SCOPES = (b"Warning: Scope Saving:", b"Warning: Scope Loaded:")
+
+_STDERR = 2
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def without_lines(*markers: bytes) -> Iterator[None]:
+    """Hold back standard error, then pass on each line that has none of `markers`."""
+    with _lock, tempfile.TemporaryFile() as held, open(os.dup(_STDERR), "wb") as original:
+        os.dup2(held.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), _STDERR)
+            held.seek(0)
+            original.writelines(line for line in held if not any(m in line for m in markers))
