@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-aarch64 lint models conformance fuzz bench gpu-bundle
+
+demo: .venv/.installed
+	$(BIN)/relay-sparse inspect models/demo.tflite
+	$(BIN)/relay-sparse run models/demo.tflite
+
+test: .venv/.installed-test
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-aarch64: .venv/.installed-test
+	$(BIN)/python -m pytest -m aarch64 $(ARGS)
+
+lint: .venv/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+models: .venv/.installed
+	$(BIN)/python -m models.fetch
+
+conformance: .venv/.installed-test
+	$(BIN)/python -m tests.conformance.run "$(or $(DIR),$(error usage: make conformance DIR=folder))" $(ARGS)
+
+fuzz: .venv/.installed-test
+	$(BIN)/python -m tests.conformance.fuzz $(ARGS)
+
+bench: .venv/.installed-bench models
+	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-bundle: .venv/.installed-check models
+	$(BIN)/python -m benchmarks.gpu.bundle $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Each stamp records that the package, or the package with one extra, is installed.
+.venv/.installed: pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/.installed-%: pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
