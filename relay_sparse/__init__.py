@@ -1,11 +1,13 @@
 """Sparse operators, reducers and pruned TFLite models for Apache TVM.
 
-Names load on first use, so a process that only runs a compiled model never imports the importer,
-the passes or the kernels.
+Names load on first use, so a process that only runs a compiled model never imports the importer
+or the passes.
 """
 
 import importlib
 from typing import Any as _Any
+
+import tvm
 
 __version__ = "0.1.0"
 
@@ -34,6 +36,11 @@ _NAMES_BY_MODULE = {
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
 __all__ = [*_SUBMODULES, *_MODULE_OF]
+
+# A saved module names our operators, so they must be registered before it is loaded. A TVM with
+# only its runtime has no `relax`, and needs none of them.
+if hasattr(tvm, "relax"):
+    importlib.import_module(".ops", __name__)
 
 
 def __getattr__(name: str) -> _Any:

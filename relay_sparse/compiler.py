@@ -95,8 +95,8 @@ def export(
         built_for = architecture(target.host or target)
         if cross_compiler is None and built_for != architecture(resolve_target("llvm")):
             raise ValueError(
-                f"linking for {built_for} needs a cross-compiler, such as {built_for}-linux-gnu-gcc;"
-                " name one, or write a .tar, which is linked where it is loaded"
+                f"linking for {built_for} needs a cross-compiler: name one, such as "
+                f"{built_for}-linux-gnu-gcc, or write a .tar, which is linked where it is loaded"
             )
     entry = _cache_entry(model, options) if cache and not (cross_compiler or is_archive) else None
     if entry and _copy_entry(entry, path):

@@ -1,5 +1,6 @@
 """`create_executor`: evaluate an expression without keeping a library."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from tvm.runtime import Device, Tensor
 from .builder import build
 from .expr import as_module
 from .runtime.model import order_arguments
-from .runtime.trace import trace
+from .runtime.trace import traced
 from .targets import TargetLike
 
 _KINDS = ("graph", "debug", "vm")
@@ -71,11 +72,8 @@ class Evaluator:
             with lock:
                 for slot, array in enumerate(order_arguments(executor.input_names, arrays, named)):
                     executor.set_input(slot, array)
-                if self.kind == "debug":
-                    trace(executor)
-                else:
-                    executor.run()
-                copies = [output.copyto(home) for output in executor.outputs]
+                with traced(executor) if self.kind == "debug" else contextlib.nullcontext():
+                    copies = [output.copyto(home) for output in executor.run()]
             if executor.manifest.states:
                 return copies[0] if len(copies) == 1 else copies
             return _nest(result_type, iter(copies))

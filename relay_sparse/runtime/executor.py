@@ -31,6 +31,7 @@ class Executor:
         threads: int | None = None,
         bound_params: Mapping[str, Tensor] | None = None,
     ) -> None:
+        self.library_module = module
         self.manifest = manifest
         self.device = device
         self.threads = resolve_threads(manifest.threads if threads is None else threads)
@@ -137,7 +138,7 @@ class Executor:
             missing = ", ".join(repr(self.input_names.keys[slot]) for slot in sorted(self._unset))
             raise ValueError(f"these inputs have not been set: {missing}")
 
-    def run(self) -> list[Tensor]:
+    def run(self, advance_state: bool = True) -> list[Tensor]:
         with self._lock:
             if self._unset:
                 self.require_inputs()
@@ -148,7 +149,10 @@ class Executor:
                 self._release_result()
             results = self._invoke()
             if self._spare_states:
-                results = self._advance_states(results)
+                count = len(self.manifest.outputs)
+                if advance_state:
+                    self._advance_states(results[count:])
+                del results[count:]
             for position in self._complex:
                 results[position] = ComplexTensor(results[position])
             self._outputs = results
@@ -158,14 +162,19 @@ class Executor:
         result = self._main(*self.arguments)
         return [result] if type(result) is Tensor else list(flatten(result))
 
-    def _advance_states(self, results: list[Tensor]) -> list[Tensor]:
+    def _advance_states(self, states: list[Tensor]) -> None:
         # A result may be a view of an input or of an old state, so it goes to a second set.
-        count = len(self.manifest.outputs)
         fresh, self._spare_states = self._spare_states, self.arguments[self._state_arguments]
-        for buffer, state in zip(fresh, results[count:], strict=True):
+        for buffer, state in zip(fresh, states, strict=True):
             buffer.copyfrom(state)
         self.arguments[self._state_arguments] = fresh
-        return results[:count]
+
+    def replay_arguments(self) -> list[Tensor]:
+        """`main`'s arguments: the current inputs, and the state that the latest run began with."""
+        self.require_inputs()
+        arguments = self.arguments.copy()
+        arguments[self._state_arguments] = self._spare_states
+        return arguments
 
     @property
     def outputs(self) -> list[Tensor]:

@@ -75,10 +75,11 @@ def require_cpu(manifest: Manifest) -> None:
         )
 
 
-def load_module(path: PathLike, remote: Any = None) -> Library:
+def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -> Library:
     """Open a file that `export_library` wrote. With `remote`, an RPC session, open it there.
 
-    A library is native code: load only files that you trust.
+    Without `check_cpu`, a file for another CPU opens, so that its manifest can be read, but it
+    still refuses to run. A library is native code: load only files that you trust.
     """
     path = Path(path)
     if remote is not None:
@@ -97,7 +98,8 @@ def load_module(path: PathLike, remote: Any = None) -> Library:
             reason = str(error).replace(str(link), path.name)
             raise InvalidModelError(f"cannot load {path} on this machine: {reason}") from error
     manifest = _read_manifest(module, path)
-    require_cpu(manifest)
+    if check_cpu:
+        require_cpu(manifest)
     return Library(module, manifest)
 
 

@@ -23,7 +23,7 @@ class Outputs(dict[str, np.ndarray]):
 
 
 class CompiledModel:
-    """Call it with arrays by position, by keyword, or in one mapping, from any number of threads."""
+    """Call it with arrays by position, by keyword or in one mapping, from any thread."""
 
     def __init__(
         self, library: Library, device: Device | None = None, threads: int | None = None

@@ -1,7 +1,7 @@
-"""Runs a model once with the VM instrumented, to see each kernel call."""
+"""Instruments an executor's VM, to see each kernel call."""
 
-import time
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,35 +18,37 @@ class KernelCall:
 
     name: str
     arguments: tuple[Any, ...]
-    start: float
-    seconds: float
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [argument for argument in self.arguments if isinstance(argument, Tensor)]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
 
 
-def trace(executor: Executor, observe: Callable[[KernelCall], None] | None = None) -> None:
-    """Run `executor`, calling `observe` after each kernel. A failure is noted with its kernel."""
+@contextlib.contextmanager
+def traced(
+    executor: Executor, observe: Callable[[KernelCall], None] = lambda call: None
+) -> Iterator[None]:
+    """Wait for each kernel and show it to `observe`. An error gets a note naming its kernel."""
     running: str | None = None
-    start = 0.0
+    unwritten: set[int] = set()  # A kernel's outputs are the tensors that none before it has seen.
 
-    def instrument(_function: Any, name: str, before: bool, _result: Any, *arguments: Any) -> int:
-        nonlocal running, start
-        if name.startswith("vm.builtin."):
-            return _PROCEED
-        executor.device.sync()
-        if before:
-            running, start = str(name), time.perf_counter()
-        else:
-            seconds, running = time.perf_counter() - start, None
-            if observe:
-                observe(KernelCall(str(name), arguments, start, seconds))
+    def instrument(_function: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
+        nonlocal running
+        if name == "vm.builtin.alloc_tensor" and not before:
+            unwritten.add(result.__chandle__())
+        elif executor.library_module.implements_function(name, query_imports=True):
+            running = str(name)
+            if not before:
+                executor.device.sync()
+                running = None
+                tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+                inputs = [tensor for tensor in tensors if tensor.__chandle__() not in unwritten]
+                outputs = [tensor for tensor in tensors if tensor.__chandle__() in unwritten]
+                unwritten.difference_update(tensor.__chandle__() for tensor in outputs)
+                observe(KernelCall(str(name), arguments, inputs, outputs))
         return _PROCEED
 
     executor.vm.set_instrument(instrument)
     try:
-        executor.run()
+        yield
     except Exception as error:
         if running:
             error.add_note(f"in kernel {running}")
