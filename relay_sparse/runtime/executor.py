@@ -91,7 +91,7 @@ class Executor:
         try:
             # Kernels use aligned loads and do not check, so a misaligned array would crash them.
             tensor = tvm.runtime.from_dlpack(value)
-        except (ValueError, TypeError, BufferError) as error:
+        except (RuntimeError, TypeError, BufferError) as error:
             raise ValueError(
                 f"input {key!r} can be used without a copy only if it is contiguous and aligned "
                 "to 64 bytes, as tvm.runtime.tensor makes it; otherwise use set_input"

@@ -10,6 +10,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm.runtime import Device, Module, Tensor
+from tvm.runtime.vm import VirtualMachine
 
 from ..errors import InvalidModelError
 from .executor import CPU, Executor, RemoteExecutor
@@ -110,7 +111,7 @@ def _read_manifest(module: Module, path: Path) -> Manifest:
         read_format, read_manifest = vm[FORMAT_FUNCTION], vm[MANIFEST_FUNCTION]
     except AttributeError as error:
         raise InvalidModelError(f"{path} was not exported by relay-sparse") from error
-    vm["vm_initialization"](CPU, 0, tvm.runtime.vm.VirtualMachine.POOLED_ALLOCATOR)
+    vm["vm_initialization"](CPU, 0, VirtualMachine.POOLED_ALLOCATOR)
     check_format(read_format())
     return Manifest.from_json(read_manifest())
 

@@ -1,0 +1,161 @@
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tvm
+import tvm.rpc
+from numpy.testing import assert_array_equal
+
+import relay_sparse as relay
+from relay_sparse import describe, graph_executor
+from relay_sparse.runtime import library
+from tests.runtime import samples
+from tests.runtime.samples import W, X
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    path = tmp_path_factory.mktemp("library") / "scale model.so"
+    samples.scale().export_library(path)
+    return path
+
+
+def python(code, *arguments, **environment):
+    command = [sys.executable, "-c", code, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)
+
+
+def test_format_1(exported):
+    """Files already shipped hold exactly this. Any change needs a new format number."""
+    vm = tvm.relax.VirtualMachine(tvm.runtime.load_module(exported), tvm.cpu())
+    manifest = json.loads(vm["relay_sparse_manifest"]())
+    assert vm["relay_sparse_format"]() == 1
+    assert set(manifest.pop("cpu_features")) == library.host_features()
+    assert manifest == {
+        "inputs": [{"name": "x", "alias": None, "shape": [2, 3], "dtype": "float32"}],
+        "states": [],
+        "weights": [],
+        "outputs": [
+            {"name": "output_0", "alias": None, "shape": [2, 3], "dtype": "float32"},
+            {"name": "output_1", "alias": None, "shape": [2], "dtype": "float32"},
+        ],
+        "static": True,
+        "target": "llvm",
+        "device_type": 1,
+        "architecture": platform.machine(),
+        "threads": None,
+    }
+    state = json.loads(samples.delay_line().manifest.to_json())["states"][0]
+    assert state == {"name": "first", "alias": None, "shape": [2], "dtype": "float32", "initial": 1}
+
+
+def test_a_fresh_process_runs_it_without_the_compiler_or_the_importer(exported):
+    code = """
+import json, sys
+import relay_sparse
+y = relay_sparse.compile(sys.argv[1])([[0, 1, 2], [3, 4, 5]])[0]
+print(json.dumps([y.tolist(), list(sys.modules)]))
+"""
+    result, modules = python(code, exported, TVM_USE_RUNTIME_LIB="1")
+    assert_array_equal(result, X * W)
+    assert not {"relay_sparse.frontends", "relay_sparse.ops", "tvm.relax", "tflite"} & set(modules)
+
+
+def test_the_stock_runtime_runs_it_and_raises_index_errors(tmp_path):
+    samples.scatter().export_library(tmp_path / "scatter.so")
+    code = """
+import json, os, sys
+import numpy as np, tvm
+from tvm.runtime.vm import VirtualMachine
+os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+vm = VirtualMachine(tvm.runtime.load_module(sys.argv[1]), tvm.cpu())
+def run(index):
+    return vm["main"](*map(tvm.runtime.tensor, (np.int32([index]), np.float32([5]))))
+try:
+    run(8)
+except IndexError:
+    print(json.dumps([run(1).numpy().tolist(), "relay_sparse" in sys.modules]))
+"""
+    result = python(code, tmp_path / "scatter.so", TVM_USE_RUNTIME_LIB="1")
+    assert result == [[0, 5, 0, 0, 0, 0, 0, 0], False]
+
+
+def test_over_rpc(exported):
+    server = tvm.rpc.Server(host="127.0.0.1", port=19100, port_end=19199)
+    try:
+        session = tvm.rpc.connect("127.0.0.1", server.port)
+        remote = relay.load_module(exported, remote=session)
+        module = graph_executor.GraphModule(remote["default"](session.cpu()))
+        for x in (X, X + 1):
+            module.run(x=x)
+            assert_array_equal(module.get_output(1).numpy(), (x * W).sum(1))
+        assert len(module.benchmark(session.cpu(), repeat=2).results) == 2
+        with pytest.raises(ValueError, match="device of its RPC session"):
+            remote["default"](tvm.cpu())
+    finally:
+        server.terminate()
+
+
+def test_a_replaced_file_loads_as_the_new_model(tmp_path, capfd):
+    path = tmp_path / "model.so"
+    samples.scale().export_library(path)
+    old = relay.compile(path)
+    samples.doubler().export_library(path)
+    assert_array_equal(relay.compile(path)(W)[0], 2 * W)
+    assert_array_equal(old(X)[0], X * W)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_failed_export_leaves_the_old_file(tmp_path):
+    def fail_halfway(path, objects):
+        Path(path).write_text("half")
+        raise OSError("disk full")
+
+    path = tmp_path / "model.so"
+    path.write_text("old")
+    with pytest.raises(OSError, match="disk full"):
+        samples.scale().export_library(path, fail_halfway)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_missing_cpu_features_are_named(exported, monkeypatch):
+    lacking = max(library.host_features())
+    others = library.host_features() - {lacking}
+    monkeypatch.setattr(library, "host_features", lambda: others)
+    with pytest.raises(relay.InvalidModelError, match=f"this machine lacks: {lacking};"):
+        relay.load_module(exported)
+    with pytest.raises(relay.InvalidModelError, match="this machine lacks"):
+        relay.load_module(exported, check_cpu=False)["default"](tvm.cpu())
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "not a shared library"),
+        (lambda data: data[: len(data) // 2], "cut short"),
+        (lambda data: data[:18] + b"\xf3\0" + data[20:], "built for riscv64"),
+    ],
+)
+def test_damaged_and_foreign_files(exported, tmp_path, damage, message):
+    (tmp_path / "bad.so").write_bytes(damage(exported.read_bytes()))
+    with pytest.raises(relay.InvalidModelError, match=message):
+        relay.load_module(tmp_path / "bad.so")
+
+
+def test_a_library_of_plain_tvm_or_of_a_later_format(tmp_path, monkeypatch):
+    plain = tvm.compile(tvm.IRModule({"main": samples.scale_function()}), "llvm")
+    plain.export_library(str(tmp_path / "plain.so"))
+    with pytest.raises(relay.InvalidModelError, match="not exported by relay-sparse"):
+        relay.load_module(tmp_path / "plain.so")
+
+    monkeypatch.setattr(describe, "FORMAT", 2)
+    relay.build(relay.const(np.float32(1))).export_library(tmp_path / "later.so")
+    with pytest.raises(relay.InvalidModelError, match="has format 2"):
+        relay.load_module(tmp_path / "later.so")
