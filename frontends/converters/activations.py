@@ -1,0 +1,144 @@
+"""Element-wise operators of one input, and normalisations along the last axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from tvm import relax, tirx
+
+from relay_sparse.kernels.scalars import Expr
+from relay_sparse.ops import reduce
+from relay_sparse.ops.activation import hard_swish
+
+from .. import arrays, quantization
+from ..graph import Value
+from ..node import Node, Operand
+from ..symbolic import require
+from ..table import register_operator
+
+_RELAX_FORMS: dict[str, Callable[[relax.Expr], relax.Expr]] = {
+    "ABS": relax.op.abs,
+    "CEIL": relax.op.ceil,
+    "COS": relax.op.cos,
+    "EXP": relax.op.exp,
+    "FLOOR": relax.op.floor,
+    "HARD_SWISH": hard_swish,
+    "LOG": relax.op.log,
+    "LOGICAL_NOT": relax.op.logical_not,
+    "LOGISTIC": relax.op.sigmoid,
+    "NEG": relax.op.negative,
+    "RSQRT": relax.op.rsqrt,
+    "SIGN": relax.op.sign,
+    "SIN": relax.op.sin,
+    "SQRT": relax.op.sqrt,
+    "SQUARE": relax.op.square,
+    "TANH": relax.op.tanh,
+}
+_SCALAR_FORMS: dict[str, Callable[[Expr], Expr]] = {
+    "ELU": lambda x: tirx.Select(x < 0, tirx.exp(x) - 1, x),
+    "ROUND": tirx.nearbyint,  # Halves go to the even neighbour.
+}
+_RANGES = {
+    "RELU": (0.0, math.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+}
+_L2_EPSILON = 1e-6
+
+
+@register_operator(*_RELAX_FORMS)
+def unary(node: Node, data: Operand) -> Value:
+    return quantization.through_floats(node, _RELAX_FORMS[node.operator.opcode], data)
+
+
+@register_operator(*_SCALAR_FORMS)
+def unary_of_scalars(node: Node, data: Operand) -> Value:
+    form = _SCALAR_FORMS[node.operator.opcode]
+    return quantization.through_floats(
+        node, lambda x: arrays.elementwise(node.graph, form, x), data
+    )
+
+
+@register_operator(*_RANGES)
+def relu(node: Node, data: Operand) -> Value:
+    low, high = _RANGES[node.operator.opcode]
+    return quantization.through_floats(
+        node, lambda x: quantization.clip(node.graph, x, low, high), data
+    )
+
+
+@register_operator("GELU")
+def gelu(node: Node, data: Operand) -> Value:
+    form = relax.op.nn.gelu_tanh if node.options["approximate"] else relax.op.nn.gelu
+    return quantization.through_floats(node, form, data)
+
+
+@register_operator("LEAKY_RELU")
+def leaky_relu(node: Node, data: Operand) -> Value:
+    slope = float(node.options["alpha"])
+    return quantization.through_floats(node, lambda x: relax.op.nn.leakyrelu(x, slope), data)
+
+
+@register_operator("PRELU")
+def prelu(node: Node, data: Operand, alpha: Operand) -> Value:
+    graph = node.graph
+    slopes = quantization.as_real(graph, alpha)
+    per_channel = [1] * (alpha.rank - 1) + data.shape[-1:]
+
+    def apply(x: relax.Expr) -> Value:
+        if 0 < alpha.rank <= data.rank and graph.same(alpha.shape, per_channel):
+            vector = graph.expr(arrays.reshape(graph, slopes, data.shape[-1:]))
+            return relax.op.nn.prelu(x, vector, axis=data.rank - 1)
+        return arrays.elementwise(graph, lambda v, a: tirx.Select(v >= 0, v, v * a), x, slopes)
+
+    return quantization.through_floats(node, apply, data)
+
+
+@register_operator("SOFTMAX")
+def softmax(node: Node, data: Operand) -> Value:
+    beta = node.options["beta"]
+
+    def apply(x: relax.Expr) -> Value:
+        if beta != 1:
+            x = relax.op.multiply(x, relax.const(beta, node.graph.dtype(x)))
+        return relax.op.nn.softmax(x, axis=-1)
+
+    return quantization.through_floats(node, apply, data)
+
+
+@register_operator("LOG_SOFTMAX")
+def log_softmax(node: Node, data: Operand) -> Value:
+    return quantization.through_floats(node, relax.op.nn.log_softmax, data)
+
+
+@register_operator("L2_NORMALIZATION")
+def l2_normalization(node: Node, data: Operand) -> Value:
+    def apply(x: relax.Expr) -> Value:
+        squares = reduce.sum(node.graph.expr(relax.op.square(x)), -1, keepdims=True)
+        floor = relax.const(_L2_EPSILON, "float32")
+        return relax.op.divide(x, relax.op.maximum(relax.op.sqrt(squares), floor))
+
+    return quantization.through_floats(node, apply, data)
+
+
+@register_operator("FAKE_QUANT")
+def fake_quant(node: Node, data: Operand) -> Value:
+    data.expect("float32")
+    options = node.options
+    require(2 <= options["num_bits"] <= 16, f"num_bits is {options['num_bits']}")
+    low, high = np.float32(options["min"]), np.float32(options["max"])
+    require(low < high, f"the range from {low} to {high} is empty")
+    first, last = np.float32(options["narrow_range"]), np.float32(2 ** options["num_bits"] - 1)
+    step = (high - low) / (last - first)
+    # The range is moved so that zero falls on a step.
+    zero = np.clip(np.floor(first - low / step + np.float32(0.5)), first, last)
+    low, high = float((first - zero) * step), float((last - zero) * step)
+
+    def element(x: Expr) -> Expr:
+        steps = (tirx.min(tirx.max(x, low), high) - low) * float(1 / step)
+        return tirx.floor(steps + 0.5) * float(step) + low
+
+    return arrays.elementwise(node.graph, element, data.expr)

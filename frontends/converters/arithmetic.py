@@ -1,0 +1,201 @@
+"""Element-wise operators of two or more inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+from tvm import relax, tirx
+
+from relay_sparse.kernels import fixed_point
+from relay_sparse.kernels.scalars import Expr, dtype_of, is_float
+from relay_sparse.ops import qnn
+
+from .. import arrays, quantization, symbolic
+from ..graph import Value
+from ..node import Node, Operand
+from ..symbolic import is_static, require, support
+from ..table import register_operator
+
+_RELAX_FORMS = {
+    "ADD": relax.op.add,
+    "SUB": relax.op.subtract,
+    "MUL": relax.op.multiply,
+    "DIV": relax.op.divide,
+    "MAXIMUM": relax.op.maximum,
+    "MINIMUM": relax.op.minimum,
+    "ATAN2": relax.op.atan2,
+    "POW": relax.op.power,
+    "FLOOR_DIV": lambda a, b: relax.op.floor(relax.op.divide(a, b)),
+    "SQUARED_DIFFERENCE": lambda a, b: relax.op.square(relax.op.subtract(a, b)),
+    "EQUAL": relax.op.equal,
+    # TVM's own "not equal" is false for NaN.
+    "NOT_EQUAL": lambda a, b: relax.op.logical_not(relax.op.equal(a, b)),
+    "LESS": relax.op.less,
+    "LESS_EQUAL": relax.op.less_equal,
+    "GREATER": relax.op.greater,
+    "GREATER_EQUAL": relax.op.greater_equal,
+    "LOGICAL_AND": relax.op.logical_and,
+    "LOGICAL_OR": relax.op.logical_or,
+    "BITWISE_XOR": relax.op.bitwise_xor,
+}
+
+
+def _truncated_quotient(a: Expr, b: Expr) -> Expr:
+    magnitude = symbolic.maximum(a, -a) // abs(b)
+    return symbolic.select(a < 0, -magnitude, magnitude) * (1 if b > 0 else -1)
+
+
+# What is evaluated while importing when the operands are known integers, as shapes are.
+_SHAPE_FORMS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "ADD": operator.add,
+    "SUB": operator.sub,
+    "MUL": operator.mul,
+    "MAXIMUM": symbolic.maximum,
+    "MINIMUM": symbolic.minimum,
+    "DIV": _truncated_quotient,
+    "FLOOR_DIV": operator.floordiv,
+    "FLOOR_MOD": operator.mod,
+}
+_DIVISIONS = {"DIV": tirx.truncdiv, "FLOOR_DIV": tirx.floordiv, "FLOOR_MOD": tirx.floormod}
+
+
+@register_operator(*_RELAX_FORMS, "FLOOR_MOD", "RIGHT_SHIFT")
+def binary(node: Node, a: Operand, b: Operand) -> Value:
+    graph, opcode = node.graph, node.operator.opcode
+    require(a.dtype == b.dtype, f"the operands are {a.dtype} and {b.dtype}")
+    support(a.dtype != "complex64", "complex arithmetic")
+    if a.is_quantized and opcode in ("ADD", "SUB"):
+        return _quantized_sum(node, a, b, -1 if opcode == "SUB" else 1)
+    if a.is_quantized and opcode == "MUL":
+        return _quantized_product(node, a, b)
+    if _is_shape_arithmetic(node, a, b):
+        pairs = np.broadcast(a.value.astype(object), b.value.astype(object))
+        elements = [graph.simplify(_SHAPE_FORMS[opcode](x, y)) for x, y in pairs]
+        return arrays.from_integers(elements, pairs.shape, a.dtype)
+    if opcode in ("MAXIMUM", "MINIMUM"):  # LiteRT compares the stored values.
+        return _apply(node, a.expr, b.expr)
+    return quantization.through_floats(
+        node, lambda x, y: quantization.activate(node, _apply(node, x, y)), a, b
+    )
+
+
+def _is_shape_arithmetic(node: Node, a: Operand, b: Operand) -> bool:
+    opcode = node.operator.opcode
+    if opcode not in _SHAPE_FORMS or a.dtype not in ("int32", "int64"):
+        return False
+    if not arrays.is_known(a.value, b.value) or node.options["fused_activation_function"]:
+        return False
+    if not arrays.is_small(arrays.broadcast_shape(node.graph, [a.shape, b.shape])):
+        return False
+    return opcode not in _DIVISIONS or all(is_static(n) and n != 0 for n in b.value.flat)
+
+
+def _apply(node: Node, a: relax.Expr, b: relax.Expr) -> Value:
+    graph, opcode = node.graph, node.operator.opcode
+    is_integer = not is_float(graph.dtype(a))
+    if opcode in _DIVISIONS and is_integer:
+        b = graph.checked(b, lambda n, _: n != 0, "division by zero")
+        return arrays.elementwise(graph, functools.partial(_divide_integers, opcode), a, b)
+    if opcode == "POW" and is_integer:
+        b = graph.checked(b, lambda n, _: n >= 0, "an integer power is negative")
+        return arrays.elementwise(graph, _integer_power, a, b)
+    if opcode == "FLOOR_MOD":
+        return arrays.elementwise(graph, _float_modulo, a, b)
+    if opcode == "RIGHT_SHIFT":
+        bits = 8 * np.dtype(graph.dtype(a)).itemsize
+        return arrays.elementwise(graph, lambda x, n: x >> fixed_point.clamp(n, 0, bits - 1), a, b)
+    if opcode == "MUL" and graph.dtype(a) == "bool":
+        opcode = "LOGICAL_AND"
+    return _RELAX_FORMS[opcode](*arrays.aligned(graph, a, b))
+
+
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    """By repeated squaring, so that it wraps as LiteRT's does."""
+    one = tirx.const(1, dtype_of(base))
+    squares = [tirx.Var(f"square{bit}", base.ty) for bit in range(31)]
+    factors = (tirx.Select((exponent >> bit) & one == one, x, one) for bit, x in enumerate(squares))
+    result = functools.reduce(operator.mul, factors)
+    for bit in reversed(range(31)):
+        result = tirx.Let(
+            squares[bit], squares[bit - 1] * squares[bit - 1] if bit else base, result
+        )
+    return result
+
+
+def _divide_integers(opcode: str, a: Expr, b: Expr) -> Expr:
+    divide, dtype = _DIVISIONS[opcode], dtype_of(a)
+    if dtype.startswith("u"):
+        return divide(a, b)
+    # The processor traps on the lowest integer divided by -1.
+    by_minus_one = b == tirx.const(-1, dtype)
+    return divide(
+        tirx.Select(by_minus_one, -a, a), tirx.Select(by_minus_one, tirx.const(1, dtype), b)
+    )
+
+
+def _float_modulo(a: Expr, b: Expr) -> Expr:
+    remainder = tirx.fmod(a, b)
+    opposes = tirx.any(tirx.all(remainder < 0, b > 0), tirx.all(remainder > 0, b < 0))
+    return tirx.Select(opposes, remainder + b, remainder)
+
+
+def _quantized_sum(node: Node, a: Operand, b: Operand, sign: int) -> Value:
+    graph, output = node.graph, node.output
+    ratios = [float(a.scale / output.scale), sign * float(b.scale / output.scale)]
+    # XNNPACK's arithmetic, within the range of scales that it takes.
+    if a.dtype != "int16" and all(2**-10 <= abs(ratio) < 2**8 for ratio in ratios):
+        shift = 21 - math.frexp(max(map(abs, ratios)))[1]
+        first, second = (round(ratio * 2**shift) for ratio in ratios)
+        return qnn.add(
+            *arrays.aligned(graph, a.expr, b.expr),
+            multipliers=(first, second),
+            offset=2 ** (shift - 1) - first * a.zero_point - second * b.zero_point,
+            shift=shift,
+            output_zero_point=output.zero_point,
+            bounds=quantization.bounds(node),
+        )
+    headroom = 2**15 if a.dtype == "int16" else 2**20
+    common = 2 * float(max(a.scale, b.scale))
+    store = quantization.store(node)
+
+    def term(x: Expr, operand: Operand) -> Expr:
+        factor = fixed_point.split_factor(float(operand.scale) / common)
+        return fixed_point.rescale((x.astype("int64") - operand.zero_point) * headroom, *factor)
+
+    def element(x: Expr, y: Expr) -> Expr:
+        factor = fixed_point.split_factor(common / (headroom * float(output.scale)))
+        return store(fixed_point.rescale(term(x, a) + sign * term(y, b), *factor))
+
+    return arrays.elementwise(graph, element, a.expr, b.expr)
+
+
+def _quantized_product(node: Node, a: Operand, b: Operand) -> Value:
+    factor = fixed_point.split_factor(a.scale * b.scale / node.output.scale)
+    store = quantization.store(node)
+
+    def element(x: Expr, y: Expr) -> Expr:
+        product = (x.astype("int32") - a.zero_point) * (y.astype("int32") - b.zero_point)
+        return store(fixed_point.rescale(product, *factor))
+
+    return arrays.elementwise(node.graph, element, a.expr, b.expr)
+
+
+@register_operator("ADD_N")
+def add_n(node: Node, first: Operand, *others: Operand) -> Value:
+    first.expect("float32", "int32")
+    total = first.expr
+    for other in others:
+        total = node.graph.expr(relax.op.add(total, node.graph.with_shape(other.expr, first.shape)))
+    return total
+
+
+@register_operator("SELECT", "SELECT_V2")
+def select(node: Node, condition: Operand, then: Operand, otherwise: Operand) -> Value:
+    mask = condition.expr
+    if node.operator.opcode == "SELECT" and condition.rank == 1:  # It chooses whole rows.
+        mask = arrays.reshape(node.graph, mask, condition.shape + [1] * (then.rank - 1))
+    return relax.op.where(*arrays.aligned(node.graph, mask, then.expr, otherwise.expr))

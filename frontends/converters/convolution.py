@@ -1,0 +1,232 @@
+"""Convolutions: float, 8-bit, 16-bit, and float with 8-bit weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tflite import Padding
+from tvm import relax
+
+from relay_sparse.kernels import fixed_point
+from relay_sparse.kernels.scalars import Expr, ceil_div
+from relay_sparse.ops import qnn
+
+from .. import arrays, quantization
+from ..graph import Graph, Value
+from ..model import Options
+from ..node import Node, Operand
+from ..symbolic import all_of, is_static, maximum, require, support
+from ..table import register_operator
+from .layout import blocks_to_space
+from .windows import Window, sliding_window
+
+_MEDIAPIPE_PADDINGS = {1: Padding.SAME, 2: Padding.VALID}
+
+
+@dataclass(frozen=True)
+class _Filter:
+    weights: Value  # OHWI
+    bias: Value | None
+    scales: np.ndarray | None  # One per output channel, if the weights are quantised.
+    zero_point: int
+    # Whether a float input is quantised with a zero point, as LiteRT chooses.
+    asymmetric: bool = True
+
+
+def _filter(
+    node: Node, data: Operand, weights: Operand, bias: Operand | None, axis: int
+) -> _Filter:
+    """`axis` is the output channel's in the stored weights."""
+    data.expect("float32", "int8", "uint8", "int16")
+    data.expect_rank(4)
+    weights.expect_rank(4)
+    support(is_static(data.shape[3], *weights.shape), "an open number of channels")
+    channels = weights.shape[axis]
+    require(channels > 0, "there are no output channels")
+    offsets = None if bias is None else arrays.reshape(node.graph, bias.value, [channels])
+    if weights.dtype == "float32":
+        return _Filter(weights.value, offsets, None, 0)
+    weights.expect("int8", "uint8")
+    scales = quantization.channel_scales(weights, channels, axis)
+    if data.dtype == "float32":
+        return _Filter(quantization.hybrid_weights(weights), offsets, scales, 0)
+    return _Filter(weights.value, offsets, scales, weights.zero_point)
+
+
+def _convolve(node: Node, data: Operand, layer: _Filter, window: Window) -> Value:
+    graph = node.graph
+    channels, *_, group_size = graph.shape(layer.weights)
+    require(
+        0 < group_size <= data.shape[3]
+        and data.shape[3] % group_size == channels % (data.shape[3] // group_size) == 0,
+        f"weights of shape {graph.shape(layer.weights)} do not fit {data.shape[3]} channels",
+    )
+    graph.settle([data.shape[0], *window.output_size(data.shape[1:3]), channels])
+    image, padding = data.expr, window.padding
+    if not is_static(*padding):
+        widths = [(0, 0), *window.widths, (0, 0)]
+        image = graph.expr(arrays.pad(graph, image, widths, quantization.background(data)))
+        padding = [0] * 4
+    geometry: dict[str, Any] = {
+        "strides": window.strides,
+        "padding": padding,
+        "dilation": window.dilation,
+        "groups": data.shape[3] // group_size,
+    }
+
+    def conv2d(x: Value, w: Value) -> relax.Expr:
+        layouts = {"data_layout": "NHWC", "kernel_layout": "OHWI"}
+        return relax.op.nn.conv2d(graph.expr(x), graph.expr(w), **layouts, **geometry)
+
+    if layer.scales is None:
+        return add_bias(node, conv2d(image, layer.weights), layer.bias)
+    if data.dtype == "int16":
+        wide = [arrays.cast(graph, value, "int64") for value in (image, layer.weights)]
+        factors = float(data.scale) * layer.scales.astype("float64") / float(node.output.scale)
+        rescale = fixed_point.rescale_wide
+        if layer.bias is not None and graph.dtype(layer.bias) == "int32":
+            rescale = fixed_point.rescale
+        return quantization.requantize(node, conv2d(*wide), layer.bias, factors, rescale)
+    weights = graph.expr(layer.weights)
+    if data.dtype == "float32":
+
+        def accumulate(x: Value) -> Value:
+            return qnn.conv2d_accumulate(graph.expr(x), weights, **geometry)
+
+        sums = quantization.hybrid(
+            graph, image, [1, 2, 3], layer.asymmetric, accumulate, layer.scales
+        )
+        return add_bias(node, sums, layer.bias)
+    bias = np.zeros(channels, "int32") if layer.bias is None else layer.bias
+    require(graph.dtype(bias) == "int32", "the bias of an 8-bit convolution must be int32")
+    return qnn.conv2d(
+        image,
+        weights,
+        graph.expr(bias),
+        graph.expr(data.scale * layer.scales / node.output.scale),
+        input_zero_point=data.zero_point,
+        weight_zero_point=layer.zero_point,
+        output_zero_point=node.output.zero_point,
+        bounds=quantization.bounds(node),
+        **geometry,
+    )
+
+
+def add_bias(node: Node, sums: Value, bias: Value | None) -> Value:
+    """The end of a float layer: its bias, then its fused activation."""
+    graph = node.graph
+    if bias is not None:
+        sums = relax.op.add(graph.expr(sums), graph.expr(bias))
+    return quantization.activate(node, sums)
+
+
+@register_operator("CONV_2D")
+def conv_2d(node: Node, data: Operand, weights: Operand, bias: Operand | None = None) -> Value:
+    layer = _filter(node, data, weights, bias, axis=0)
+    if layer.scales is not None and weights.shape[3] == data.shape[3]:
+        layer = dataclasses.replace(layer, asymmetric=bool(np.ptp(layer.scales)))
+    window = sliding_window(node.options, data.shape[1:3], weights.shape[1:3])
+    return _convolve(node, data, layer, window)
+
+
+@register_operator("DEPTHWISE_CONV_2D")
+def depthwise_conv_2d(
+    node: Node, data: Operand, weights: Operand, bias: Operand | None = None
+) -> Value:
+    layer = _filter(node, data, weights, bias, axis=3)
+    require(weights.shape[0] == 1, f"depthwise weights have shape {weights.shape}")
+    per_channel = arrays.transpose(node.graph, layer.weights, [3, 1, 2, 0])
+    window = sliding_window(node.options, data.shape[1:3], weights.shape[1:3])
+    return _convolve(node, data, dataclasses.replace(layer, weights=per_channel), window)
+
+
+@register_operator("TRANSPOSE_CONV")
+def transpose_conv(
+    node: Node, output_shape: Operand, weights: Operand, data: Operand, bias: Operand | None = None
+) -> Value:
+    _, height, width, _ = output_shape.integers()
+    return _transposed(node, node.options, data, weights, bias, [height, width])
+
+
+@register_operator("Convolution2DTransposeBias")
+def mediapipe_transpose_conv(node: Node, data: Operand, weights: Operand, bias: Operand) -> Value:
+    require(len(node.operator.custom_options) >= 12, "its options are missing")
+    padding, stride_w, stride_h = struct.unpack_from("<3i", node.operator.custom_options)
+    options = Options(padding=_MEDIAPIPE_PADDINGS[padding], stride_h=stride_h, stride_w=stride_w)
+    axes = zip(data.shape[1:3], weights.shape[1:3], (stride_h, stride_w), strict=True)
+    is_same = options["padding"] == Padding.SAME
+    size = [n * stride if is_same else (n - 1) * stride + taps for n, taps, stride in axes]
+    return _transposed(node, options, data, weights, bias, size)
+
+
+def _transposed(
+    node: Node,
+    options: Options,
+    data: Operand,
+    weights: Operand,
+    bias: Operand | None,
+    size: list[Expr],
+) -> Value:
+    """Each phase of the stride is an ordinary convolution, so none multiplies inserted zeros."""
+    graph = node.graph
+    layer = _filter(node, data, weights, bias, axis=0)
+    require(weights.shape[3] == data.shape[3], "the weights do not fit the input's channels")
+    forward = sliding_window(options, size, weights.shape[1:3])
+    strides, starts = forward.strides, [before for before, _ in forward.widths]
+    taps = [ceil_div(n, stride) for n, stride in zip(forward.size, strides, strict=True)]
+    widths, rules = [], []
+    for extent, wanted, start, stride, n in zip(
+        data.shape[1:3], size, starts, strides, taps, strict=True
+    ):
+        after = graph.simplify(maximum(ceil_div(wanted + start, stride) - extent, 0))
+        widths.append((n - 1, after if is_static(after) else n))
+        rules.append(all_of(wanted > 0, after <= n))
+    shape = graph.settle(
+        [data.shape[0], *size, weights.shape[0]],
+        (all_of(*rules), "the output shape does not fit the input"),
+    )
+    phases = _convolve(
+        node, data, _by_phase(graph, layer, strides, taps), Window(taps, (1, 1), (1, 1), widths)
+    )
+    return arrays.crop(graph, blocks_to_space(graph, phases, *strides), [0, *starts, 0], shape)
+
+
+def _by_phase(graph: Graph, layer: _Filter, strides: Any, taps: list[int]) -> _Filter:
+    """The filter with one copy of the output channels for each position within a stride."""
+    channels, height, width, depth = graph.shape(layer.weights)
+    copies = strides[0] * strides[1]
+    graph.reserve(8 * copies * channels)
+    extra = [(0, taps[0] * strides[0] - height), (0, taps[1] * strides[1] - width)]
+    weights = arrays.pad(graph, layer.weights, [(0, 0), *extra, (0, 0)], layer.zero_point)
+    weights = arrays.reshape(
+        graph, weights, [channels, taps[0], strides[0], taps[1], strides[1], depth]
+    )
+    weights = arrays.transpose(graph, arrays.flip(graph, weights, [1, 3]), [2, 4, 0, 1, 3, 5])
+    weights = arrays.reshape(graph, weights, [copies * channels, *taps, depth])
+
+    def repeated(vector: Value | None) -> Value | None:
+        if vector is None or arrays.is_known(vector):
+            return None if vector is None else np.tile(vector, copies)
+        return relax.op.tile(vector, copies)
+
+    return _Filter(weights, repeated(layer.bias), repeated(layer.scales), layer.zero_point)
+
+
+@register_operator("CONV_3D")
+def conv_3d(node: Node, data: Operand, weights: Operand, bias: Operand | None = None) -> Value:
+    graph = node.graph
+    data.expect("float32")
+    window = sliding_window(node.options, data.shape[1:4], weights.shape[:3])
+    sums = relax.op.nn.conv3d(
+        graph.expr(arrays.pad(graph, data.expr, [(0, 0), *window.widths, (0, 0)], 0)),
+        weights.expr,
+        strides=window.strides,
+        dilation=window.dilation,
+        data_layout="NDHWC",
+        kernel_layout="DHWIO",
+    )
+    return add_bias(node, sums, None if bias is None else bias.value)

@@ -1,0 +1,190 @@
+"""Pooling, resizing and local response normalisation of NHWC images."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from tvm import relax, te, tirx
+
+from relay_sparse.kernels import fixed_point
+from relay_sparse.kernels.scalars import Expr, as_index
+
+from .. import arrays, quantization
+from ..graph import Graph, Value
+from ..node import Node, Operand
+from ..symbolic import all_of, clamp, divisor, is_static, maximum, minimum, require
+from ..table import register_operator
+from .windows import Window, sliding_window
+
+_WEIGHT_BITS = 11  # Of XNNPACK's 8-bit bilinear interpolation.
+
+
+def _pool_window(node: Node, data: Operand) -> tuple[Window, list[Expr]]:
+    data.expect("float32", "int8", "uint8", "int16")
+    batch, *image, channels = data.shape
+    size = [node.options["filter_height"], node.options["filter_width"]]
+    window = sliding_window(node.options, image, size)
+    return window, node.graph.settle([batch, *window.output_size(image), channels])
+
+
+def _clamp_stored(node: Node, data: Operand, value: Value) -> Value:
+    """Pooling never rescales: it works on stored values, and applies the activation to them."""
+    if not data.is_quantized:
+        return quantization.activate(node, value)
+    limits, (low, high) = np.iinfo(data.dtype), quantization.bounds(node)
+    return value if (low, high) == (limits.min, limits.max) else relax.op.clip(value, low, high)
+
+
+@register_operator("MAX_POOL_2D")
+def max_pool_2d(node: Node, data: Operand) -> Value:
+    window, _ = _pool_window(node, data)
+    image, padding = data.expr, window.padding
+    if not is_static(*padding):
+        lowest = -np.inf if data.dtype == "float32" else int(np.iinfo(data.dtype).min)
+        image = arrays.pad(node.graph, image, [(0, 0), *window.widths, (0, 0)], lowest)
+        padding = [0] * 4
+    pooled = relax.op.nn.max_pool2d(image, window.size, window.strides, padding, layout="NHWC")
+    return _clamp_stored(node, data, pooled)
+
+
+@register_operator("AVERAGE_POOL_2D")
+def average_pool_2d(node: Node, data: Operand) -> Value:
+    window, shape = _pool_window(node, data)
+    return _clamp_stored(node, data, _average(node.graph, data.expr, window, shape))
+
+
+@register_operator("L2_POOL_2D")
+def l2_pool_2d(node: Node, data: Operand) -> Value:
+    data.expect("float32")
+    mean_square = _average(node.graph, relax.op.square(data.expr), *_pool_window(node, data))
+    return quantization.activate(node, relax.op.sqrt(mean_square))
+
+
+def _average(graph: Graph, image: Value, window: Window, shape: list[Expr]) -> Value:
+    """The mean of the taps inside the image. Integers round halves away from zero."""
+    dtype, extents = graph.dtype(image), graph.shape(image)[1:3]
+    if dtype == "float32" and is_static(*window.padding):
+        return relax.op.nn.avg_pool2d(
+            image, window.size, window.strides, window.padding, layout="NHWC"
+        )
+    wide = dtype if dtype == "float32" else "int32"
+    padded = arrays.pad(graph, image, [(0, 0), *window.widths, (0, 0)], 0)
+
+    def build(source: te.Tensor) -> te.Tensor:
+        dy, dx = (te.reduce_axis((as_index(0), as_index(n))) for n in window.size)
+
+        def total(n: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
+            tap = source(n, y * window.strides[0] + dy, x * window.strides[1] + dx, c)
+            return te.sum(tap.astype(wide), [dy, dx])
+
+        return te.compute([as_index(n) for n in shape], total, "window_sum")
+
+    def mean(index: list[Expr], sums: te.Tensor) -> Expr:
+        count = as_index(1)
+        for axis, position in enumerate(index[1:3]):
+            start = position * window.strides[axis] - window.widths[axis][0]
+            count *= minimum(start + window.size[axis], extents[axis]) - maximum(start, 0)
+        total, count = sums(*index), as_index(divisor(count)).astype(wide)
+        if dtype == "float32":
+            return total / count
+        half = tirx.Select(total > 0, count // 2, -(count // 2))
+        return tirx.truncdiv(total + half, count).astype(dtype)
+
+    return graph.generate(shape, mean, graph.kernel(build, padded))
+
+
+def _resized(node: Node, data: Operand, size: Operand) -> tuple[list[Expr], list[Expr]]:
+    """The output's shape, and the float32 step in the input for each of its rows and columns."""
+    batch, *image, channels = data.shape
+    height, width = size.integers()
+    rule = all_of(*(n > 0 for n in (height, width, *image))), "the image sizes must be positive"
+    shape = node.graph.settle([batch, height, width, channels], rule)
+    steps = []
+    for old, new in zip(image, shape[1:3], strict=True):
+        corner = minimum(new - 1, 1) if node.options["align_corners"] else 0
+        spans = (as_index(n - corner).astype("float32") for n in (old, new))
+        steps.append(next(spans) / next(spans))
+    return shape, steps
+
+
+@register_operator("RESIZE_NEAREST_NEIGHBOR")
+def resize_nearest_neighbor(node: Node, data: Operand, size: Operand) -> Value:
+    shape, steps = _resized(node, data, size)
+    offset = 0.5 if node.options["half_pixel_centers"] else 0.0
+    rounded = fixed_point.round_half_away if node.options["align_corners"] else tirx.floor
+
+    def element(index: list[Expr], image: te.Tensor) -> Expr:
+        y, x = (
+            clamp(as_index(rounded((position.astype("float32") + offset) * step)), 0, extent - 1)
+            for position, step, extent in zip(index[1:3], steps, data.shape[1:3], strict=True)
+        )
+        return image(index[0], y, x, index[3])
+
+    return node.graph.generate(shape, element, data.expr)
+
+
+@register_operator("RESIZE_BILINEAR")
+def resize_bilinear(node: Node, data: Operand, size: Operand) -> Value:
+    data.expect("float32", "int8", "uint8", "int16")
+    shape, steps = _resized(node, data, size)
+    aligned, half_pixel = node.options["align_corners"], node.options["half_pixel_centers"]
+    require(not (aligned and half_pixel), "align_corners and half_pixel_centers are both set")
+    # Relax divides by zero when it aligns the corners of a single row.
+    if data.dtype == "float32" and is_static(*shape[1:3]) and not (aligned and 1 in shape[1:3]):
+        mode = "align_corners" if aligned else "half_pixel" if half_pixel else "asymmetric"
+        return relax.op.image.resize2d(
+            data.expr, shape[1:3], layout="NHWC", coordinate_transformation_mode=mode
+        )
+    offset = 0.5 if half_pixel else 0.0
+
+    def neighbours(position: Expr, axis: int) -> tuple[Expr, Expr, Expr]:
+        last = as_index(data.shape[axis + 1] - 1)
+        place = position.astype("float32") * steps[axis] + (offset * steps[axis] - offset)
+        place = tirx.max(tirx.min(place, last.astype("float32")), 0.0)
+        low = minimum(as_index(place), last)
+        return low, minimum(low + 1, last), place - as_index(low).astype("float32")
+
+    def element(index: list[Expr], image: te.Tensor) -> Expr:
+        (top, bottom, down), (left, right, across) = map(neighbours, index[1:3], (0, 1))
+        wide = "int32" if data.dtype in ("int8", "uint8") else "float32"
+        mix: Callable[[Expr, Expr, Expr], Expr] = _mix_fixed if wide == "int32" else _mix
+
+        def row(y: Expr) -> Expr:
+            a, b = (image(index[0], y, x, index[3]).astype(wide) for x in (left, right))
+            return mix(a, b, across)
+
+        value = mix(row(top), row(bottom), down)
+        if wide == "int32":
+            value = (value + (1 << (2 * _WEIGHT_BITS - 1))) >> (2 * _WEIGHT_BITS)
+        elif data.dtype == "int16":
+            value = fixed_point.round_half_away(value)
+        return value.astype(data.dtype)
+
+    return node.graph.generate(shape, element, data.expr)
+
+
+def _mix(a: Expr, b: Expr, fraction: Expr) -> Expr:
+    return a + (b - a) * fraction
+
+
+def _mix_fixed(a: Expr, b: Expr, fraction: Expr) -> Expr:
+    weight = tirx.nearbyint(fraction * (1 << _WEIGHT_BITS)).astype("int32")
+    return a * (1 << _WEIGHT_BITS) + (b - a) * weight
+
+
+@register_operator("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(node: Node, data: Operand) -> Value:
+    graph, options = node.graph, node.options
+    data.expect("float32")
+    radius = minimum(options["radius"], data.shape[-1])
+    widths = [(0, 0)] * (data.rank - 1) + [(radius, radius)]
+    squares = arrays.pad(graph, relax.op.square(data.expr), widths, 0)
+    tap = te.reduce_axis((as_index(0), as_index(2 * radius + 1)))
+    sums = graph.generate(
+        data.shape, lambda index, x: te.sum(x(*index[:-1], index[-1] + tap), tap), squares
+    )
+    bias, alpha, beta = (tirx.const(options[name], "float32") for name in ("bias", "alpha", "beta"))
+    return arrays.elementwise(
+        graph, lambda x, total: x * tirx.pow(bias + alpha * total, -beta), data.expr, sums
+    )

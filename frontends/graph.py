@@ -1,0 +1,263 @@
+"""The Relax function under construction, and the ways in which converters add to it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, te, tirx
+
+from relay_sparse.errors import InvalidModelError
+from relay_sparse.kernels import guards
+from relay_sparse.kernels.scalars import INDEX, Expr, as_index, find_all, folded, product, unravel
+
+from . import limits
+from .model import Model
+from .symbolic import all_of, clamp, is_static, require, select, support
+from .validation import check_shape
+
+# A tensor: a Relax expression, or an array if its elements are known while importing. An array of
+# dtype object holds integers of which some are symbolic, such as the shape of an open batch.
+Value = Any
+Rule = tuple[Expr, str]  # A condition, and what is wrong if it fails.
+
+_INLINE_ELEMENTS = 16
+# TVM assumes that symbolic extents are not negative, so signed integers are stored shifted.
+_SIGN_OFFSET = 2**41
+
+
+@dataclass
+class State:
+    """A tensor that lives from run to run: `main` takes `parameter` and returns `latest`."""
+
+    name: str
+    tensor: int
+    initial: int
+    parameter: relax.Var
+    latest: Value
+
+
+def storage_dtype(dtype: str) -> str:
+    """Relax has no complex numbers; as int64 they pass through every operator that moves data."""
+    return "int64" if dtype == "complex64" else dtype
+
+
+class Graph:
+    """With `owns_parameters` false, someone else declares the function and weights are inlined."""
+
+    def __init__(self, builder: relax.BlockBuilder, model: Model, owns_parameters: bool) -> None:
+        self.builder = builder
+        self.model = model
+        self.weights: dict[relax.Var, tvm.runtime.Tensor] = {}
+        self.states: dict[object, State] = {}
+        self.opcode = "tensor"  # Of the operator being converted; it names kernels and errors.
+        self._owns_parameters = owns_parameters
+        self._symbols: set[tirx.Var] = set()
+        self._analyzer = tvm.sym.Analyzer()
+        self._bytes_limit = (
+            limits.DECODED_BYTES_ALLOWANCE + limits.DECODED_BYTES_PER_FILE_BYTE * len(model.content)
+        )
+        self._bytes_used = 0
+
+    def reserve(self, size: int) -> None:
+        """Accounts for `size` bytes of constants that are about to be made."""
+        self._bytes_used += size
+        require(
+            self._bytes_used <= self._bytes_limit,
+            f"the decoded weights pass the limit of {self._bytes_limit} bytes for this file's size",
+        )
+
+    def expr(self, value: Value, dtype: str | None = None) -> relax.Expr:
+        """`value` as a variable or a constant. Symbolic integers are int64 or `dtype`."""
+        if dtype is not None and self.dtype(value) == INDEX != storage_dtype(dtype):
+            is_constant = isinstance(value, np.ndarray) and value.dtype != object
+            value = value.astype(dtype) if is_constant else relax.op.astype(self.expr(value), dtype)
+        if isinstance(value, np.ndarray | np.generic):
+            return self._constant(np.asarray(value))
+        if isinstance(value, relax.Var | tvm.ir.GenericConst):
+            return value
+        return self.builder.emit(value)
+
+    def shape(self, value: Value) -> list[Expr]:
+        if isinstance(value, np.ndarray):
+            return list(value.shape)
+        return [folded(extent) for extent in self.builder.normalize(value).ty.shape.values]
+
+    def dtype(self, value: Value) -> str:
+        if isinstance(value, np.ndarray):
+            return INDEX if value.dtype == object else str(value.dtype)
+        return str(self.builder.normalize(value).ty.dtype)
+
+    def _constant(self, array: np.ndarray) -> relax.Expr:
+        if array.dtype == object:
+            return self.expr(self.generate(array.shape, lambda index: _element_at(array, index)))
+        self.reserve(array.nbytes)
+        array = np.require(array, requirements="C").view(storage_dtype(str(array.dtype)))
+        is_shape_like = array.size <= _INLINE_ELEMENTS and array.dtype.kind == "i"
+        tensor = tvm.runtime.tensor(array)
+        if not self._owns_parameters or array.ndim == 0 or (is_shape_like and array.itemsize > 2):
+            return relax.const(tensor, str(array.dtype))
+        name = f"_param_{len(self.weights) + 1}"
+        parameter = relax.Var(name, relax.TensorType(array.shape, str(array.dtype)))
+        self.weights[parameter] = tensor
+        return parameter
+
+    def state(
+        self, key: object, name: str, tensor: int, shape: Sequence[Expr], dtype: str, initial: int
+    ) -> State:
+        """The state called `key`, declared on its first use."""
+        if key not in self.states:
+            support(self._owns_parameters, "state under TVM's from_tflite; use relay_sparse's")
+            support(is_static(*shape), "state with an open dimension")
+            identifier = f"t{tensor}" if key == (0, tensor) else f"state{len(self.states)}"
+            parameter = relax.Var(identifier, relax.TensorType(shape, storage_dtype(dtype)))
+            self.states[key] = State(name, tensor, initial, parameter, parameter)
+        return self.states[key]
+
+    def kernel(self, build: Callable[..., Any], *values: Value) -> relax.Expr:
+        """A call to the kernel `build(*te_tensors)`, which may use any symbolic extent in scope."""
+        operands = [self.expr(value) for value in values]
+        inputs = [
+            te.placeholder([as_index(n) for n in self.shape(x)], self.dtype(x), f"input{position}")
+            for position, x in enumerate(operands)
+        ]
+        results = build(*inputs)
+        outputs = [results] if isinstance(results, te.Tensor) else list(results)
+        function = te.create_prim_func([*inputs, *outputs], INDEX)
+        if self._symbols:
+            bound = {n for tensor in inputs + outputs for n in tensor.shape if n in self._symbols}
+            extents = [n for tensor in inputs + outputs for n in tensor.shape]
+            used = dict.fromkeys(find_all([*extents, function.body], tirx.Var))
+            free = [symbol for symbol in used if symbol in self._symbols and symbol not in bound]
+            function = te.create_prim_func([*inputs, *free, *outputs], INDEX)
+            function = tvm.s_tir.renew_defs(function)
+            operands += free
+        # The prefix keeps a kernel from taking the name of a C function, such as `exp`.
+        label = "tflite_" + re.sub(r"[^a-z0-9]", "_", self.opcode.lower())
+        name = self.builder.add_func(function.without_attr("global_symbol"), label)
+        types = [relax.TensorType(list(out.shape), str(out.dtype)) for out in outputs]
+        return relax.call_tir(name, operands, types)
+
+    def kernels(self, build: Callable[..., Any], *values: Value) -> list[relax.Expr]:
+        """The outputs of a `kernel` that has several."""
+        results = self.expr(self.kernel(build, *values))
+        return [relax.TupleGetItem(results, i) for i in range(len(results.ty.fields))]
+
+    def generate(
+        self, shape: Sequence[Expr], element: Callable[..., Expr], *values: Value
+    ) -> relax.Expr:
+        """The tensor whose element at `index` is `element(index, *te_tensors)`."""
+        extents = [as_index(extent) for extent in shape]
+
+        def build(*tensors: te.Tensor) -> te.Tensor:
+            return te.compute(extents, lambda *index: element(list(index), *tensors))
+
+        return self.kernel(build, *values)
+
+    def checked(self, value: Value, valid: Callable[[Expr, Expr], Expr], problem: str) -> Value:
+        """`value`, raising IndexError at run time unless `valid(element, position)` always holds."""
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            entries = enumerate(value.ravel().tolist())
+            if all(self.simplify(valid(element, i)) is True for i, element in entries):
+                return value
+        message = f"{self.opcode}: {problem}"
+        return self.kernel(lambda data: guards.checked_copy(data, valid, message), value)
+
+    def declare(self, extent: Expr) -> None:
+        """Makes the symbols in an input's extent known."""
+        for symbol in find_all(extent, tirx.Var):
+            if symbol not in self._symbols:
+                self._symbols.add(symbol)
+                self._analyzer.update(symbol, tvm.sym.ConstIntBound(0, 2 * _SIGN_OFFSET))
+
+    def new_symbol(self) -> tirx.Var:
+        symbol = tirx.Var(f"n{len(self._symbols)}", INDEX)
+        self.declare(symbol)
+        return symbol
+
+    def simplify(self, value: Expr) -> Expr:
+        """A Python int or bool where `value` does not depend on the run."""
+        if is_static(value):
+            return value
+        value = self._analyzer.simplify(tirx.convert(value))
+        is_truth = isinstance(value, tirx.IntImm) and str(value.ty.dtype) == "bool"
+        return bool(value.value) if is_truth else folded(value)
+
+    def same(self, a: Sequence[Expr], b: Sequence[Expr]) -> bool:
+        """Whether two shapes are equal in every run."""
+        return len(a) == len(b) and all(
+            self.simplify(m == n) is True for m, n in zip(a, b, strict=True)
+        )
+
+    def extents(self, vector: Value) -> list[tirx.Var]:
+        """Names the elements of an int64 vector, none negative, for use in shapes."""
+        vector = self.expr(vector)
+        symbols = [self.new_symbol() for _ in range(self.shape(vector)[0])]
+        shape = self.builder.emit(relax.op.tensor_to_shape(vector))
+        self.builder.match_cast(shape, relax.ShapeType(symbols))
+        return symbols
+
+    def integers(self, value: Value) -> list[Expr]:
+        """The elements of a small integer tensor, whether constant or computed by the model."""
+        shape = self.shape(value)
+        require("int" in self.dtype(value), f"expected integers, not {self.dtype(value)}")
+        support(is_static(*shape), "a list of sizes or axes whose length is open")
+        count = product(shape)
+        require(count <= limits.MAX_OPERATOR_TENSORS, f"{count} sizes or axes are too many")
+        if isinstance(value, np.ndarray):
+            return list(value.ravel().tolist())
+        if count == 0:
+            return []
+
+        def shifted(index: list[Expr], source: te.Tensor) -> Expr:
+            element = as_index(source(*unravel(index[0], shape)))
+            return clamp(element, -_SIGN_OFFSET, _SIGN_OFFSET) + _SIGN_OFFSET
+
+        return [n - _SIGN_OFFSET for n in self.extents(self.generate([count], shifted, value))]
+
+    def settle(self, shape: Sequence[Expr], *rules: Rule) -> list[Expr]:
+        """`shape`, once `rules` hold and it is a valid shape.
+
+        What cannot be decided now is checked at run time, before the result's extents are set.
+        """
+        shape = [self.simplify(extent) for extent in shape]
+        undecided = []
+        nonnegative = all_of(*(extent >= 0 for extent in shape if not is_static(extent)))
+        for condition, problem in (*rules, (nonnegative, "a dimension is negative")):
+            condition = self.simplify(condition)
+            if not is_static(condition):
+                undecided.append((condition, f"{self.opcode}: {problem}"))
+            elif not condition:
+                raise InvalidModelError(problem)
+        check_shape([extent if is_static(extent) else 1 for extent in shape], "the result")
+        if not undecided:
+            return shape
+        axes = [axis for axis, extent in enumerate(shape) if not is_static(extent)]
+        extents = [shape[axis] for axis in axes] or [0]
+        checked = self.kernel(lambda: guards.checked_extents(extents, undecided))
+        for axis, symbol in zip(axes, self.extents(checked), strict=False):
+            shape[axis] = symbol
+        return shape
+
+    def with_shape(self, value: Value, shape: Sequence[Expr]) -> Value:
+        """`value`, which must have `shape`; open extents are compared at run time."""
+        actual = self.shape(value)
+        if self.same(actual, shape):
+            return value
+        problem = f"expected an operand of shape {list(shape)}, not {actual}"
+        require(len(actual) == len(shape), problem)
+        for have, want in zip(actual, shape, strict=True):
+            require(self.simplify(have == want) is not False, problem)
+        return self.builder.match_cast(self.expr(value), relax.TensorType(shape, self.dtype(value)))
+
+
+def _element_at(array: np.ndarray, index: Sequence[Expr]) -> Expr:
+    result = as_index(0)
+    for position in np.ndindex(array.shape):
+        here = all_of(*(i == p for i, p in zip(index, position, strict=True)))
+        result = select(here, as_index(array[position]), result)
+    return result

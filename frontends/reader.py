@@ -1,0 +1,339 @@
+"""Decodes a TFLite flatbuffer into `model.Model`, and refuses a damaged one."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tflite
+from flatbuffers.number_types import Uint32Flags
+
+from relay_sparse.errors import InvalidModelError
+
+from . import limits, validation
+from .model import (
+    Level,
+    Model,
+    Operator,
+    Options,
+    Quantization,
+    Signature,
+    Sparsity,
+    Subgraph,
+    Tensor,
+)
+
+ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | tflite.Model
+
+
+def _names(enum: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enum).items() if isinstance(value, int)}
+
+
+OPCODES = _names(tflite.BuiltinOperator)
+_TYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
+_OPTION_TABLES = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
+_INDEX_VECTORS = _names(tflite.SparseIndexVector)
+_OPAQUE_TYPES = {"string", "variant", "complex128", "bfloat16"}
+_EXTERNAL_BUFFER_FIELD = 24  # Tensor.external_buffer, which is newer than the `tflite` package.
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the model",
+    b"<": "a web page; download the raw file instead",
+    b"PK\x03\x04": "a zip archive; extract the .tflite file from it",
+    b"\x1f\x8b": "a gzip archive; extract the .tflite file from it",
+}
+
+
+def read_model(source: ModelSource) -> Model:
+    """Reads and validates a model given as a path, as bytes or as a `tflite.Model`."""
+    content = _content(source)
+    _check_format(content)
+    try:
+        model = _Reader(content).model()
+    except InvalidModelError:
+        raise
+    except (struct.error, TypeError, ValueError, IndexError, OverflowError) as error:
+        # These are how the flatbuffers package reports an offset that leaves the buffer.
+        raise InvalidModelError(
+            f"the file is truncated or corrupt: a table points outside its {len(content)} bytes"
+        ) from error
+    for subgraph in model.subgraphs:
+        validation.check_subgraph(subgraph)
+    return model
+
+
+def _content(source: ModelSource) -> bytes:
+    if isinstance(source, tflite.Model):
+        return bytes(source._tab.Bytes)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, str | os.PathLike):
+        return Path(source).read_bytes()
+    raise TypeError(f"model must be a path, bytes or a tflite.Model, not {type(source).__name__}")
+
+
+def _check_format(content: bytes) -> None:
+    if not content:
+        raise InvalidModelError("the file is empty")
+    if content[4:8] == b"TFL3":
+        return
+    start = content[:256].lstrip(b"\xef\xbb\xbf \t\r\n")
+    for magic, description in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            raise InvalidModelError(f"the file is not a TFLite model but {description}")
+    raise InvalidModelError("the file is not a TFLite model: it lacks the TFL3 identifier")
+
+
+def _array(vector: np.ndarray | int) -> np.ndarray:
+    """The generated accessors return 0 for an absent vector."""
+    return vector if isinstance(vector, np.ndarray) else np.empty(0, "int32")
+
+
+@functools.cache
+def _option_accessors(table: type) -> dict[str, Callable[[Any], Any]]:
+    members = vars(table)
+    helpers = re.compile(r"^(_|GetRootAs|Init$)|(HasIdentifier|AsNumpy|Length|IsNone)$")
+    return {
+        re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): members.get(f"{name}AsNumpy", member)
+        for name, member in members.items()
+        if not helpers.search(name)
+    }
+
+
+def _unpack_int4(packed: np.ndarray) -> np.ndarray:
+    signed = packed.view("int8")
+    return np.stack([(signed << 4) >> 4, signed >> 4], axis=-1).ravel()
+
+
+class _Reader:
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self._root = tflite.Model.GetRootAs(content, 0)
+        self._entries_left = limits.ENTRIES_ALLOWANCE + limits.ENTRIES_PER_FILE_BYTE * len(content)
+        self._opcodes = [self._opcode(code) for code in self._tables(self._root, "OperatorCodes")]
+
+    def model(self) -> Model:
+        if self._root.Version() != 3:
+            raise InvalidModelError(f"the schema version is {self._root.Version()}, not 3")
+        tables = self._tables(self._root, "Subgraphs")
+        subgraphs = tuple(self._subgraph(index, table) for index, table in enumerate(tables))
+        if not subgraphs:
+            raise InvalidModelError("the model has no subgraph")
+        signatures = [
+            self._signature(table, subgraphs) for table in self._tables(self._root, "SignatureDefs")
+        ]
+        # LiteRT's plain interpreter runs subgraph 0, so that is the default here too.
+        signatures.sort(key=lambda signature: signature.subgraph.index != 0)
+        if not signatures or signatures[0].subgraph.index != 0:
+            signatures.insert(0, Signature(None, subgraphs[0], {}, ()))
+        return Model(subgraphs, tuple(signatures), self._content)
+
+    def _spend(self, entries: int) -> None:
+        self._entries_left -= entries
+        if self._entries_left < 0:
+            raise InvalidModelError(
+                "the file is truncated or corrupt: its tables list more entries than it can hold"
+            )
+
+    def _tables(self, parent: Any, field: str) -> list[Any]:
+        count = getattr(parent, f"{field}Length")()
+        self._spend(16 * count)
+        return [getattr(parent, field)(position) for position in range(count)]
+
+    def _vector(self, vector: np.ndarray | int) -> np.ndarray:
+        values = _array(vector)
+        self._spend(values.size)
+        return values
+
+    def _integers(self, vector: np.ndarray | int) -> tuple[int, ...]:
+        return tuple(self._vector(vector).tolist())
+
+    def _text(self, raw: bytes | None) -> str:
+        self._spend(len(raw or b""))
+        return (raw or b"").decode(errors="replace")
+
+    def _appended(self, offset: int, size: int, owner: str) -> np.ndarray:
+        """Bytes that follow the flatbuffer, as in models above 2 GB."""
+        if offset + size > len(self._content):
+            raise InvalidModelError(
+                f"the file is truncated: the data of {owner} ends at byte {offset + size} "
+                f"of {len(self._content)}"
+            )
+        return np.frombuffer(self._content, "uint8", size, offset)
+
+    def _opcode(self, table: Any) -> str:
+        # Old files fill only the deprecated field; the accessor hides a new field that is alone.
+        field = table._tab.Offset(10)
+        new = struct.unpack_from("<i", self._content, table._tab.Pos + field)[0] if field else 0
+        code = max(new, table.DeprecatedBuiltinCode())
+        if code == tflite.BuiltinOperator.CUSTOM:
+            return self._text(table.CustomCode()) or "CUSTOM"
+        return OPCODES.get(code, f"BUILTIN_{code}")
+
+    def _subgraph(self, index: int, table: Any) -> Subgraph:
+        tensors = enumerate(self._tables(table, "Tensors"))
+        operators = enumerate(self._tables(table, "Operators"))
+        return Subgraph(
+            index,
+            tuple(self._tensor(*entry) for entry in tensors),
+            self._integers(table.InputsAsNumpy()),
+            self._integers(table.OutputsAsNumpy()),
+            tuple(self._operator(*entry) for entry in operators),
+        )
+
+    def _tensor(self, index: int, table: Any) -> Tensor:
+        name = self._text(table.Name())
+        owner = f"tensor {index} ({name!r})"
+        shape = self._integers(table.ShapeAsNumpy())
+        validation.check_shape(shape, owner)
+        signature = self._integers(table.ShapeSignatureAsNumpy())
+        if len(signature) != len(shape):
+            signature = shape
+        dtype = _TYPES.get(table.Type(), f"type {table.Type()}")
+        unsupported = None
+        if dtype in _OPAQUE_TYPES or table.Type() not in _TYPES:
+            unsupported = f"{dtype} tensors"
+        elif table._tab.GetSlot(_EXTERNAL_BUFFER_FIELD, 0, Uint32Flags):
+            unsupported = "weights kept in a separate file"
+        elif table.Quantization() is not None and table.Quantization().DetailsType():
+            unsupported = "blockwise or custom quantisation"
+        sparsity = self._sparsity(table.Sparsity(), owner)
+        raw = self._buffer(table.Buffer(), owner)
+        data = None
+        if (raw.size or sparsity) and not unsupported and dtype != "resource":
+            data = _values(raw, dtype, None if sparsity else shape, owner)
+        return Tensor(
+            index,
+            name,
+            "int8" if dtype == "int4" else dtype,
+            shape,
+            tuple(None if size < 0 else size for size in signature),
+            data,
+            self._quantization(table.Quantization(), shape, owner),
+            sparsity,
+            bool(table.IsVariable()),
+            unsupported,
+        )
+
+    def _buffer(self, index: int, owner: str) -> np.ndarray:
+        if index == 0:  # Reserved for tensors with no data.
+            return np.empty(0, "uint8")
+        validation.check_index(index, self._root.BuffersLength(), "buffer", owner)
+        buffer = self._root.Buffers(index)
+        if buffer.Offset() > 1:
+            return self._appended(buffer.Offset(), buffer.Size(), owner)
+        return _array(buffer.DataAsNumpy()).view("uint8")
+
+    def _quantization(self, table: Any, shape: tuple[int, ...], owner: str) -> Quantization | None:
+        if table is None or table.ScaleLength() == 0:
+            return None
+        scales = self._vector(table.ScaleAsNumpy())
+        zero_points = self._vector(table.ZeroPointAsNumpy())
+        if zero_points.size not in (1, scales.size):
+            raise InvalidModelError(
+                f"{owner} has {scales.size} scales but {zero_points.size} zero points"
+            )
+        # Old converters give a bias the axis of its weights.
+        axis = table.QuantizedDimension() if scales.size > 1 and len(shape) > 1 else 0
+        if scales.size > 1 and (not 0 <= axis < len(shape) or shape[axis] != scales.size):
+            raise InvalidModelError(
+                f"{owner} of shape {list(shape)} has {scales.size} scales along axis {axis}"
+            )
+        return Quantization(scales, np.broadcast_to(zero_points, scales.shape), axis)
+
+    def _sparsity(self, table: Any, owner: str) -> Sparsity | None:
+        if table is None:
+            return None
+        return Sparsity(
+            self._integers(table.TraversalOrderAsNumpy()),
+            self._integers(table.BlockMapAsNumpy()),
+            tuple(self._level(level, owner) for level in self._tables(table, "DimMetadata")),
+        )
+
+    def _level(self, table: Any, owner: str) -> Level:
+        if table.Format() == tflite.DimensionType.DENSE:
+            return Level(table.DenseSize())
+        vectors = []
+        for kind, union in (
+            (table.ArraySegmentsType(), table.ArraySegments()),
+            (table.ArrayIndicesType(), table.ArrayIndices()),
+        ):
+            if union is None or not kind or kind not in _INDEX_VECTORS:
+                raise InvalidModelError(f"{owner} has a sparse level with no segments or indices")
+            vector = getattr(tflite, _INDEX_VECTORS[kind])()
+            vector.Init(union.Bytes, union.Pos)
+            vectors.append(self._vector(vector.ValuesAsNumpy()))
+        return Level(table.DenseSize(), *vectors)
+
+    def _operator(self, index: int, table: Any) -> Operator:
+        owner = f"operator {index}"
+        validation.check_index(table.OpcodeIndex(), len(self._opcodes), "opcode", owner)
+        custom = _array(table.CustomOptionsAsNumpy())
+        if table.LargeCustomOptionsOffset() > 1:
+            custom = self._appended(
+                table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize(), owner
+            )
+        return Operator(
+            index,
+            self._opcodes[table.OpcodeIndex()],
+            self._integers(table.InputsAsNumpy()),
+            self._integers(table.OutputsAsNumpy()),
+            self._integers(table.IntermediatesAsNumpy()),
+            self._options(table),
+            self._vector(custom).tobytes(),
+        )
+
+    def _options(self, operator: Any) -> Options:
+        options = Options()
+        unions = (
+            (operator.BuiltinOptionsType(), operator.BuiltinOptions()),
+            (operator.BuiltinOptions2Type(), operator.BuiltinOptions2()),
+        )
+        for names, (kind, union) in zip(_OPTION_TABLES, unions, strict=True):
+            if union is None or not kind or kind not in names:
+                continue
+            table = getattr(tflite, names[kind])()
+            table.Init(union.Bytes, union.Pos)
+            for name, accessor in _option_accessors(type(table)).items():
+                value = accessor(table)
+                if accessor.__name__.endswith("AsNumpy"):
+                    value = tuple(self._vector(value).tolist())
+                options[name] = self._text(value) if isinstance(value, bytes) else value
+        return options
+
+    def _signature(self, table: Any, subgraphs: tuple[Subgraph, ...]) -> Signature:
+        key = self._text(table.SignatureKey())
+        owner = f"signature {key!r}"
+        validation.check_index(table.SubgraphIndex(), len(subgraphs), "subgraph", owner)
+        subgraph = subgraphs[table.SubgraphIndex()]
+        inputs, outputs = (
+            tuple((entry.TensorIndex(), self._text(entry.Name())) for entry in entries)
+            for entries in (self._tables(table, "Inputs"), self._tables(table, "Outputs"))
+        )
+        for index, _ in inputs + outputs:
+            validation.check_index(index, len(subgraph.tensors), "tensor", owner)
+        return Signature(key, subgraph, dict(inputs), outputs)
+
+
+def _values(raw: np.ndarray, dtype: str, shape: tuple[int, ...] | None, owner: str) -> np.ndarray:
+    """A view of a buffer as `dtype`: of `shape`, or flat if `shape` is None."""
+    size = raw.size
+    if dtype == "int4":
+        raw, dtype = _unpack_int4(raw), "int8"
+    width = np.dtype(dtype).itemsize
+    count = raw.size // width if shape is None else math.prod(shape)
+    if raw.size < count * width:
+        raise InvalidModelError(
+            f"the buffer of {owner} is too short: {size} bytes for {count} values of {dtype}"
+        )
+    values = raw[: count * width]
+    return (values != 0 if dtype == "bool" else values.view(dtype)).reshape(
+        count if shape is None else shape
+    )

@@ -1,0 +1,83 @@
+"""LiteRT's integer arithmetic, as scalar expressions. Intermediate values are int64."""
+
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from .scalars import Expr, as_index, dtype_of
+
+# The largest float32 below one half: adding it and truncating rounds halves away from zero.
+_ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
+
+
+def split_factor(real: Any) -> tuple[Any, Any]:
+    """(multiplier, exponent) with real = multiplier * 2^(exponent - 31), per element."""
+    fraction, exponent = np.frexp(np.asarray(real, "float64"))
+    multiplier = np.floor(fraction * 2**31 + 0.5).astype("int64")
+    carry = multiplier == 2**31
+    multiplier, exponent = np.where(carry, 2**30, multiplier), exponent.astype("int64") + carry
+    vanishes = exponent < -31
+    return np.where(vanishes, 0, multiplier), np.where(vanishes, 0, np.minimum(exponent, 30))
+
+
+def shift_half_up(value: Expr, bits: Expr) -> Expr:
+    """value / 2^bits, with halves going up."""
+    bits = as_index(bits)
+    return (as_index(value) + ((as_index(1) << bits) >> 1)) >> bits
+
+
+def shift_half_away(value: Expr, bits: Expr) -> Expr:
+    """value / 2^bits, with halves going away from zero."""
+    value = as_index(value)
+    return tirx.Select(value < 0, -shift_half_up(-value, bits), shift_half_up(value, bits))
+
+
+def rescale(value: Expr, multiplier: Expr, exponent: Expr, shift: Any = shift_half_away) -> Expr:
+    """value * multiplier * 2^(exponent - 31), rounded twice; `shift` does the second rounding."""
+    exponent = as_index(exponent)
+    high = shift_half_up((as_index(value) << tirx.max(exponent, 0)) * as_index(multiplier), 31)
+    return shift(high, tirx.max(-exponent, 0))
+
+
+def rescale_wide(value: Expr, multiplier: Expr, exponent: Expr) -> Expr:
+    """`rescale` for 48-bit values: the multiplier keeps 15 bits, and there is one rounding."""
+    short = tirx.min(shift_half_up(multiplier, 16), 0x7FFF)
+    return shift_half_up(as_index(value) * short, tirx.max(15 - as_index(exponent), 0))
+
+
+def clamp(value: Expr, low: float, high: float) -> Expr:
+    dtype = dtype_of(value)
+    return tirx.max(tirx.min(value, tirx.const(high, dtype)), tirx.const(low, dtype))
+
+
+def saturate(value: Expr, dtype: str) -> Expr:
+    limits = np.iinfo(dtype)
+    return clamp(value, int(limits.min), int(limits.max)).astype(dtype)
+
+
+def round_half_away(value: Expr) -> Expr:
+    """A float32 as the nearest int32. Values beyond 2^30 stop there, so the cast is defined."""
+    half = tirx.Select(value < 0, tirx.const(-_ALMOST_HALF), tirx.const(_ALMOST_HALF))
+    return clamp(value + half, -(2.0**30), 2.0**30).astype("int32")
+
+
+def split_real(real: Expr) -> tuple[Expr, Expr]:
+    """`split_factor` of a positive number that is known only at run time."""
+    bits = tirx.reinterpret("int64", real.astype("float64"))
+    significand = (bits & as_index(2**52 - 1)) | as_index(2**52)
+    return shift_half_up(significand, 22), (bits >> 52) - 1022
+
+
+def dynamic_range(low: Expr, high: Expr, asymmetric: bool) -> tuple[Expr, Expr]:
+    """The float32 scale and int32 zero point that fit int8 to values from `low` to `high`."""
+    zero, one = tirx.const(0, "float32"), tirx.const(1, "float32")
+    low, high = tirx.min(low, zero), tirx.max(high, zero)
+    if not asymmetric:
+        return tirx.Select(low == high, one, tirx.max(-low, high) / 127), tirx.const(0, "int32")
+    scale = tirx.Select(low == high, one, (high - low) / 255)
+    return scale, clamp(round_half_away(-128 - low / scale), -128, 127)
+
+
+def quantize_dynamic(value: Expr, scale: Expr, zero_point: Expr) -> Expr:
+    return saturate(round_half_away(zero_point.astype("float32") + value * (1 / scale)), "int8")
