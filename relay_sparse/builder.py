@@ -1,6 +1,7 @@
 """`build`: from a Relax module and its weights to a library."""
 
 import json
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,9 @@ from .runtime.library import Library
 from .runtime.noise import CONSTANT_SCOPES, without_lines
 from .runtime.threads import resolve_threads
 from .targets import TargetLike, resolve_target
+
+# TVM keeps one stack of open BlockBuilders for the whole process.
+BUILD_LOCK = threading.RLock()
 
 
 class BuiltLibrary(Library):
@@ -37,9 +41,10 @@ class BuiltLibrary(Library):
         self.ir_mod = ir_mod
         self.target = target
         self.kernels: list[KernelReport] = []
-        self.executable = compile_module(
-            with_manifest(ir_mod, manifest), target, threads=threads, report=self.kernels
-        )
+        with BUILD_LOCK:
+            self.executable = compile_module(
+                with_manifest(ir_mod, manifest), target, threads=threads, report=self.kernels
+            )
         super().__init__(self.executable.mod, manifest, name)
 
     def export_library(

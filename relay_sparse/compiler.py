@@ -20,7 +20,7 @@ from tvm.support import cc
 from . import cache as build_cache
 from .errors import InvalidModelError
 from .runtime.files import PathLike, replacing
-from .runtime.library import ELF_MAGIC, Library, load_module, require_device
+from .runtime.library import ELF_MAGIC, Library, check_elf, load_module, require_device
 from .runtime.model import CompiledModel
 
 if TYPE_CHECKING:
@@ -116,15 +116,16 @@ def build_model(
 ) -> "BuiltLibrary":
     """Import and build, with no cache."""
     on_stage("Importing")
-    from .builder import build
+    from .builder import BUILD_LOCK, build
     from .frontends import from_tflite
 
     if is_library(model):
         raise ValueError(f"{model} is already compiled; this needs the .tflite file")
     converter = {"op_converter": options.op_converter} if options.op_converter else {}
-    mod, params = from_tflite(
-        model, options.shape_dict, options.dtype_dict, signature=options.signature, **converter
-    )
+    with BUILD_LOCK:
+        mod, params = from_tflite(
+            model, options.shape_dict, options.dtype_dict, signature=options.signature, **converter
+        )
     on_stage("Compiling")
     return build(mod, options.target, params=params, threads=options.threads)
 
@@ -204,8 +205,9 @@ def _load_entry(entry: Path) -> Library | None:
 def _copy_entry(entry: Path, path: PathLike) -> bool:
     with contextlib.ExitStack() as stack:
         try:
+            check_elf(entry)
             source = stack.enter_context(entry.open("rb"))
-        except OSError:
+        except (OSError, InvalidModelError):
             return False
         with replacing(path) as scratch, scratch.open("wb") as copy:
             shutil.copyfileobj(source, copy)

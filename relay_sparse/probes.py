@@ -44,6 +44,12 @@ class SourceMap:
         }
         self._tensor_names: list[str] = model["tensors"]
         self._aliases = {port["alias"]: f"t{port['tensor']}" for port in model["outputs"]}
+        # The passes may keep either side of `gv = t4`.
+        self._copies = {
+            str(binding.var.name): str(binding.value.name)
+            for binding in bindings(function)
+            if isinstance(binding.value, relax.Var)
+        }
         # An operator may bind several variables, and the last of them is its tensor.
         self._owners: dict[str, Origin] = {}
         owner = None
@@ -53,7 +59,10 @@ class SourceMap:
 
     def owner(self, variable: str) -> Origin | None:
         """The operator whose conversion bound `variable`."""
-        return self._owners.get(variable)
+        return self._owners.get(self.original(variable))
+
+    def original(self, variable: str) -> str:
+        return variable if variable in self.origins else self._copies.get(variable, variable)
 
     def label(self, variables: Iterable[str]) -> str:
         """The operators behind a kernel, or its variables in a hand-written function."""

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..runtime import text
-from ..runtime.manifest import describe
+from ..runtime.manifest import TensorSpec, describe
 
 _PLAIN: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
 _SHOWN_VALUES = 4
@@ -66,12 +66,13 @@ def stages() -> Iterator[Callable[[str], None]]:
         yield lambda stage: progress.update(task, description=stage, visible=True, refresh=True)
 
 
-def summarise(name: str, array: np.ndarray) -> dict[str, Any]:
+def summarise(spec: TensorSpec, name: str, array: np.ndarray) -> dict[str, Any]:
     """The statistics cover the finite values, and the magnitudes of complex ones."""
     numbers = np.abs(array) if array.dtype.kind == "c" else array
     finite = numbers[np.isfinite(numbers)]
     return {
         "name": name,
+        "alias": spec.alias,
         "dtype": str(array.dtype),
         "shape": array.shape,
         "min": finite.min().item() if finite.size else None,
@@ -81,16 +82,17 @@ def summarise(name: str, array: np.ndarray) -> dict[str, Any]:
     }
 
 
-def outputs_table(outputs: dict[str, np.ndarray]) -> None:
+def outputs_table(specs: Sequence[TensorSpec], outputs: dict[str, np.ndarray]) -> None:
     rows = []
-    for name, array in outputs.items():
-        summary = summarise(name, array)
+    for spec, (name, array) in zip(specs, outputs.items(), strict=True):
+        summary = summarise(spec, name, array)
+        label = name if spec.alias in (None, name) else f"{spec.alias} ({name})"
         values = " ".join(_number(value.item()) for value in array.flat[:_SHOWN_VALUES])
         values += " ..." * (array.size > _SHOWN_VALUES)
         if summary["not_finite"]:
             values += f" ({summary['not_finite']} not finite)"
         statistics = [_number(summary[key]) for key in ("min", "max", "mean")]
-        rows.append([name, describe(array.dtype, array.shape), *statistics, values])
+        rows.append([label, describe(array.dtype, array.shape), *statistics, values])
     table(["Output", "Type", "Min>", "Max>", "Mean>", "Values"], rows)
 
 

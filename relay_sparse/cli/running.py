@@ -57,12 +57,12 @@ def run(
     if output:
         array_files.write_arrays(output, outputs)
     if json:
-        summaries = [display.summarise(name, array) for name, array in outputs.items()]
+        summaries = list(map(display.summarise, compiled.outputs, outputs, outputs.values()))
         display.as_json(
             {"threads": compiled.threads, "first_run_ms": milliseconds, "outputs": summaries}
         )
         return
-    display.outputs_table(outputs)
+    display.outputs_table(compiled.outputs, outputs)
     display.line()
     display.line(
         f"Ran on {inputs or f'random inputs (seed {seed})'} in {milliseconds:.3g} ms "

@@ -87,7 +87,7 @@ def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -
         remote.upload(str(path))
         module = remote.load_module(path.name)
         return Library(module, _read_manifest(module, path))
-    _check_elf(path)
+    check_elf(path)
     # The loader answers a path that it has seen with the code that it loaded then, even if the
     # file has since been replaced. Under a new name it looks at the file.
     with tempfile.TemporaryDirectory() as folder, without_lines(*CONSTANT_SCOPES):
@@ -116,7 +116,7 @@ def _read_manifest(module: Module, path: Path) -> Manifest:
     return Manifest.from_json(read_manifest())
 
 
-def _check_elf(path: Path) -> None:
+def check_elf(path: Path) -> None:
     """The system's loader crashes on a truncated file, and calls a foreign one missing."""
     with path.open("rb") as file:
         header = file.read(64)

@@ -38,7 +38,11 @@ def first_divergence(
     if found := search(tensors):
         return found
     # Exposing every tensor undid the fusion, and the fault with it. Expose only what kernels write.
-    kernels = {kernel.variables[-1]: kernel for kernel in library.kernels if kernel.variables}
+    kernels = {
+        source.original(kernel.variables[-1]): kernel
+        for kernel in library.kernels
+        if kernel.variables
+    }
     if found := search([variable for variable in tensors if variable in kernels]):
         return replace(found, fused=source.label(kernels[f"t{found.tensor_index}"].variables))
     return None

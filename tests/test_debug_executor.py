@@ -1,0 +1,95 @@
+import json
+
+import numpy as np
+import pytest
+import tvm
+from numpy.testing import assert_allclose, assert_array_equal
+
+import relay_sparse as relay
+from relay_sparse import debug_executor
+from tests import tflite_samples as samples
+from tests.runtime import samples as expressions
+from tests.tflite_samples import X
+
+
+def built(content):
+    mod, params = relay.frontend.from_tflite(content)
+    return relay.build(mod, params=params)
+
+
+@pytest.fixture(scope="module")
+def library():
+    return built(samples.layers())
+
+
+def debugger(library, dump_root=None):
+    return debug_executor.create(library.get_graph_json(), library.lib, tvm.cpu(), dump_root)
+
+
+def test_tensors_by_name_even_when_fused_away(library):
+    assert len(library.kernels) < 3
+    module = debugger(library)
+    for x in (X, 2 * X):
+        module.set_input("x", x)
+        product = x @ samples.WEIGHTS.T
+        assert_allclose(module.debug_get_output(samples.PRODUCT).numpy(), product, atol=1e-5)
+        assert_allclose(module.debug_get_output(samples.ABSOLUTE).numpy(), abs(product), atol=1e-5)
+        assert_allclose(module.debug_get_output("y").numpy(), -abs(product), atol=1e-5)
+        assert_array_equal(module.debug_get_output(0).numpy(), x)
+    with pytest.raises(AttributeError, match="no tensor or node named 'nothing'"):
+        module.debug_get_output("nothing")
+    with pytest.raises(AttributeError, match="is a constant"):
+        module.debug_get_output("tensor2")
+
+
+def test_the_tensors_before_a_bad_index_can_be_read():
+    module = debugger(built(samples.scatter()))
+    with pytest.raises(IndexError):
+        module.run(indices=[1, 4])
+    assert module.debug_get_output("doubled").numpy().tolist() == [2, 8]
+
+
+def test_run_prints_and_dumps_and_exit_deletes_only_its_own_files(library, tmp_path, capsys):
+    (tmp_path / "mine.txt").write_text("mine")
+    module = debugger(library, tmp_path)
+    module.run(number=1, x=X)
+    assert_allclose(module.get_output(0).numpy(), samples.expected(X), atol=1e-5)
+    assert "FULLY_CONNECTED#0" in capsys.readouterr().out
+
+    folder = tmp_path / "_tvmdbg_device_CPU_0"
+    nodes = json.loads((folder / "_tvmdbg_graph_dump.json").read_text())["nodes"]
+    assert [node["name"] for node in nodes[:1]] == nodes[1]["inputs"] == [samples.INPUT]
+    tensors = relay.load_param_dict((folder / "output_tensors.params").read_bytes())
+    last = tensors[f"{nodes[-1]['name']}____topo-index:{len(nodes) - 1}____output-num:0"]
+    assert_allclose(last.numpy().reshape(1, 64), samples.expected(X), atol=1e-5)
+    events = json.loads((folder / "_tvmdbg_execution_trace.json").read_text())["traceEvents"]
+    assert [event["name"] for event in events[::2]] == [kernel.name for kernel in library.kernels]
+
+    module.exit()
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+    module.run(number=1)
+    (folder / "notes.txt").write_text("mine too")
+    module.exit()
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+def test_every_operator_labels_a_timed_kernel(library):
+    module = debugger(library)
+    calls = module.profile(x=X).calls
+    assert " ".join(call.operators for call in calls) == "FULLY_CONNECTED#0 ABS#1 NEG#2"
+    assert all(call.microseconds > 0 for call in calls)
+    times = module.run_individual(number=1, repeat=2)
+    assert np.shape(times) == (1 + len(calls), 2)
+    assert times[0] == [0, 0]
+    assert len(module.run_individual_node(1, repeat=3).results) == 3
+
+
+def test_only_run_advances_the_state(tmp_path):
+    module = debugger(expressions.delay_line(), tmp_path)
+    seen = []
+    for value in (10, 20, 30):
+        module.profile(x=[value, value])
+        module.run()
+        seen.append(module.get_output(0).numpy()[0])
+    assert seen == [2, 1, 10]
+    assert module.debug_get_output("second").numpy()[0] == 10
