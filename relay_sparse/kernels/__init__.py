@@ -1,0 +1,1 @@
+"""Compute, as TVM IR generated from Python; `cpu` and `gpu` hold what is tuned for each."""

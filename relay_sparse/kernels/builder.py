@@ -1,0 +1,288 @@
+"""Write a loop kernel as Python that emits TIR statements.
+
+def body(k: Kernel, source: Array, out: Array) -> None:
+    with k.parallel(out.size) as i, k.checked(in_range(source[i], 10), "digit out of range"):
+        out[i] = source[i] * 2
+
+(doubled,) = extern("double", [digits], [(digits.shape, "int32")], body)
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+
+from .scalars import (
+    INDEX,
+    Expr,
+    as_index,
+    as_value,
+    ceil_div,
+    dtype_of,
+    folded,
+    lanes_of,
+    product,
+    ramp,
+    ravel,
+    smaller,
+    static,
+)
+
+ERROR_FLAG = "error_flag"
+SEALED = "extern_scope"
+# Below this many element visits, waking the thread pool costs more than it saves.
+THREADED_WORK = 1 << 16
+_MAX_THREAD_SHARES = 256
+
+
+class Array:
+    """A buffer addressed by flat position or by coordinates, a scalar or a vector at a time."""
+
+    def __init__(self, kernel: "Kernel", buffer: Any, shape: Sequence[Expr]) -> None:
+        self._kernel = kernel
+        self.buffer = buffer
+        self.shape = [folded(extent) for extent in shape]
+        self.size = product(self.shape)
+        self.dtype = str(buffer.dtype)
+
+    def _position(self, where: Expr) -> Expr:
+        return ravel(where, self.shape) if isinstance(where, tuple | list) else as_index(where)
+
+    def load(self, where: Expr, lanes: int = 1) -> Expr:
+        return tirx.BufferLoad(self.buffer, [ramp(self._position(where), lanes)])
+
+    __getitem__ = load
+
+    def __setitem__(self, where: Expr, value: Expr) -> None:
+        value = as_value(value, self.dtype)
+        position = ramp(self._position(where), lanes_of(value))
+        self._kernel.emit(tirx.BufferStore(self.buffer, value, [position]))
+
+
+class Cell:
+    """A mutable scalar or vector that lives in a register."""
+
+    def __init__(self, kernel: "Kernel", buffer: Any) -> None:
+        self._kernel = kernel
+        self.buffer = buffer
+
+    @property
+    def value(self) -> Expr:
+        return tirx.BufferLoad(self.buffer, [0])
+
+    @value.setter
+    def value(self, value: Expr) -> None:
+        value = as_value(value, str(self.buffer.dtype))
+        self._kernel.emit(tirx.BufferStore(self.buffer, value, [0]))
+
+
+class Kernel:
+    """The statements of one kernel, in the order that they are emitted."""
+
+    def __init__(self) -> None:
+        self._scopes: list[list[Any]] = [[]]
+        self._errors: list[tuple[str, str]] = []
+        self._flag = Cell(self, _declare(1, "int32", ERROR_FLAG))
+
+    def emit(self, statement: Any) -> None:
+        self._scopes[-1].append(statement)
+
+    @contextmanager
+    def scope(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        """Collect the statements emitted inside, and emit `wrap(them)`."""
+        self._scopes.append([])
+        yield
+        body = _sequence(self._scopes.pop())
+        self.emit(wrap(body))
+
+    def let(self, value: Expr, name: str = "v") -> Expr:
+        """Evaluate `value` here, once."""
+        if not isinstance(value, tvm.ir.Expr) or isinstance(value, tirx.IntImm | tirx.Var):
+            return value
+        if dtype_of(value).startswith("boolx"):
+            return value  # TVM's range analysis fails on a binding of a vector of bools.
+        variable = tirx.Var(name, value.ty)
+        self.emit(tirx.Bind(variable, value))
+        return variable
+
+    def hold(self, values: Sequence[Expr]) -> list[Expr]:
+        """Like `let`, for links of a chain: TVM expands bound variables, which can be exponential."""
+        return [self.cell(value, "held").value for value in values]
+
+    def cell(self, initial: Expr, name: str = "cell") -> Cell:
+        initial = as_value(initial, INDEX)
+        cell = Cell(self, _declare(1, dtype_of(initial), name, "local"))
+        self.emit(tirx.AllocBuffer(cell.buffer))
+        cell.value = initial
+        return cell
+
+    def scratch(self, shape: Sequence[Expr], dtype: str, name: str = "scratch") -> Array:
+        """Uninitialised memory; inside `threaded`, one copy per thread.
+
+        A raised error skips TVM's clean-up, so a kernel with checks takes its large top-level
+        scratch as an extra output.
+        """
+        buffer = _declare(product(shape), dtype, name)
+        self.emit(tirx.AllocBuffer(buffer))
+        return Array(self, buffer, shape)
+
+    def view(self, buffer: Any) -> Array:
+        """Flat access to a buffer of any rank."""
+        flat = _declare(
+            product(buffer.shape), str(buffer.dtype), buffer.name, alignment=buffer.data_alignment
+        )
+        self.emit(tirx.DeclBuffer(flat, data=buffer.data))
+        return Array(self, flat, list(buffer.shape))
+
+    @contextmanager
+    def _for(self, start: Expr, stop: Expr, kind: Any) -> Iterator[Expr]:
+        start, stop = self.let(start, "start"), self.let(stop, "stop")
+        extent = as_index(stop - start)
+        if static(extent) == 1 and kind != tirx.ForKind.PARALLEL:
+            yield as_index(start)
+            return
+        counter = tirx.Var("i", INDEX)
+        with self.scope(lambda body: tirx.For(counter, as_index(0), extent, kind, body)):
+            yield counter + start
+
+    def loop(self, start: Expr, stop: Expr = None) -> Any:
+        """A serial loop over `range(start, stop)` or `range(start)`."""
+        bounds = (0, start) if stop is None else (start, stop)
+        return self._for(*bounds, tirx.ForKind.SERIAL)
+
+    def parallel(self, extent: Expr) -> Any:
+        """A loop whose iterations are independent, shared among CPU or GPU threads."""
+        return self._for(0, extent, tirx.ForKind.PARALLEL)
+
+    def repeat_while(self, condition: Expr) -> Any:
+        return self.scope(lambda body: tirx.While(condition, body))
+
+    def when(self, condition: Expr) -> Any:
+        condition = as_value(condition, "bool")
+        return self.scope(lambda body: tirx.IfThenElse(condition, body, None))
+
+    def otherwise(self) -> Any:
+        """The else branch of the `when` that has just closed."""
+        branch = self._scopes[-1].pop()
+        return self.scope(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body))
+
+    def branch(self, condition: Expr, then: Callable[[], Any], other: Callable[[], Any]) -> None:
+        """Emit one of two bodies, or both where `condition` is known only at run time."""
+        condition = as_value(condition, "bool")
+        known = static(condition)
+        if known is not None:
+            (then if known else other)()
+            return
+        with self.when(condition):
+            then()
+        with self.otherwise():
+            other()
+
+    def threaded(self, tasks: Expr, work: Expr, body: Callable[[Expr, Expr], None]) -> None:
+        """Call `body(first, stop)` on each CPU thread with its run of `tasks`, if `work` is large.
+
+        `work` counts element visits. The pool's size is known only at run time.
+        """
+
+        def on_every_thread() -> None:
+            shares = min(static(tasks) or _MAX_THREAD_SHARES, _MAX_THREAD_SHARES)
+            point = "pragma_parallel_launch_point"
+            with self.scope(lambda inner: tirx.AttrStmt(0, point, as_index(1), inner)):
+                taken, end = self.cell(0, "taken"), self.cell(0, "end")
+                with self.parallel(shares) as share:
+                    taken.value, end.value = taken.value + 1, share + 1
+                first = self.let(ceil_div((end.value - taken.value) * tasks, shares), "first")
+                stop = self.let(smaller(ceil_div(end.value * tasks, shares), tasks), "stop")
+                with self.when(first < stop):
+                    body(first, stop)
+
+        worthwhile = False if static(tasks) in (0, 1) else folded(work) >= THREADED_WORK
+        self.branch(worthwhile, on_every_thread, lambda: body(0, tasks))
+
+    def each(self, tasks: Expr, work: Expr, body: Callable[[Expr], None]) -> None:
+        """Call `body(task)` for every task, on all CPU threads if `work` is large."""
+
+        def run(first: Expr, stop: Expr) -> None:
+            with self.loop(first, stop) as task:
+                body(task)
+
+        self.threaded(tasks, work, run)
+
+    def fail(self, message: str, kind: str = "IndexError") -> None:
+        """Make the kernel raise an error once it ends.
+
+        An assertion inside a parallel loop can be lost, so this only sets a flag.
+        """
+        if (kind, message) not in self._errors:
+            self._errors.append((kind, message))
+        self._flag.value = self._errors.index((kind, message)) + 1
+
+    @contextmanager
+    def checked(self, condition: Expr, message: str, kind: str = "IndexError") -> Iterator[None]:
+        """Run the body if `condition` holds; else skip it and `fail`."""
+        with self.when(condition):
+            yield
+        with self.otherwise():
+            self.fail(message, kind)
+
+    def finish(self) -> Any:
+        (statements,) = self._scopes
+        if not self._errors:
+            return _sealed(_sequence(statements))
+        self._scopes = [[tirx.AllocBuffer(self._flag.buffer)]]
+        self._flag.value = 0
+        self._scopes[0] += statements
+        for code, error in enumerate(self._errors, start=1):
+            kind, *parts = map(tvm.ir.StringImm, error)
+            # The condition goes first, whatever the Python wrapper calls its parameters.
+            self.emit(tirx.AssertStmt(self._flag.value != code, kind, parts))
+        return _sealed(_sequence(self._scopes[0]))
+
+
+def extern(
+    name: str,
+    inputs: Sequence[te.Tensor],
+    outputs: Sequence[tuple[Sequence[Expr], str]],
+    body: Callable[..., None],
+) -> list[te.Tensor]:
+    """The tensors, each a (shape, dtype), that `body(kernel, *input_arrays, *output_arrays)` fills."""
+
+    def statements(sources: list[Any], results: list[Any]) -> Any:
+        kernel = Kernel()
+        body(kernel, *(kernel.view(buffer) for buffer in [*sources, *results]))
+        return kernel.finish()
+
+    def declare(shape: Sequence[Expr], dtype: str, label: str) -> Any:
+        return tirx.decl_buffer(list(shape), str(dtype), label, layout=None)
+
+    shapes = [[as_index(e) if isinstance(e, int) else e for e in shape] for shape, _ in outputs]
+    results = te.extern(
+        shapes,
+        list(inputs),
+        statements,
+        name=name,
+        in_buffers=[declare(x.shape, x.dtype, f"in{i}") for i, x in enumerate(inputs)],
+        out_buffers=[declare(shapes[i], out[1], f"out{i}") for i, out in enumerate(outputs)],
+    )
+    return results if isinstance(results, list) else [results]
+
+
+def _declare(size: Expr, dtype: str, name: str, scope: str = "", alignment: int = -1) -> Any:
+    shape = [as_index(size)]
+    return tirx.decl_buffer(shape, dtype, name, scope=scope, data_alignment=alignment, layout=None)
+
+
+def _sealed(body: Any) -> Any:
+    """Stop TVM from overlaying the buffers that `body` uses: its in-place check misses loads that
+    are bound to variables."""
+    return tirx.AttrStmt(0, SEALED, as_index(1), body)
+
+
+def _sequence(statements: list[Any]) -> Any:
+    for at, statement in enumerate(statements):
+        if isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global":
+            statements = [*statements[: at + 1], _sealed(_sequence(statements[at + 1 :]))]
+            break
+    return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0)

@@ -1,0 +1,17 @@
+"""Give any fused function its CPU loops."""
+
+from tvm import tirx
+
+from ..builder import Kernel
+from ..stages import Stage, reschedule
+from .elementwise import emit_elementwise
+from .reduction import emit_reduction
+from .transcendental import expand_transcendentals
+
+
+def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    def emit(k: Kernel, stage: Stage) -> None:
+        (emit_reduction if stage.reduce else emit_elementwise)(k, stage)
+
+    scheduled = reschedule(function, emit)
+    return scheduled.with_body(expand_transcendentals(scheduled.body))

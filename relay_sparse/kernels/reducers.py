@@ -1,0 +1,154 @@
+"""Commutative reducers: how partial results merge. The built-in ones are rows of one table."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from .scalars import Expr, as_value, dtype_of, highest, is_float, lowest
+
+# combine(reducer name, field, *accumulators, *values) is one field of a reducer's result. Keeping
+# it opaque until code generation lets a schedule find the reducer and its values after fusion.
+COMBINE = "tirx.relay_sparse.combine"
+_PURE = 1
+
+Fields = Sequence[Expr]
+
+
+class Reducer:
+    """`combine(a, b)` and `identity(*dtypes)` take single values, or tuples for several fields.
+
+    `advance(a, b)` is a cheaper `combine` for when `b` is one element that lies after all of `a`.
+    A schedule passes such a reducer single elements only as its second argument.
+    """
+
+    by_name: dict[str, "Reducer"] = {}  # noqa: RUF012
+
+    def __init__(
+        self,
+        combine: Callable[[Any, Any], Any],
+        identity: Callable[..., Any],
+        name: str,
+        advance: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        spellings = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
+        self.name = next(spelling for spelling in spellings if spelling not in self.by_name)
+        self.by_name[self.name] = self
+        self.is_ordered = advance is not None
+        self._combine, self._identity, self._advance = combine, identity, advance or combine
+
+    def identity(self, dtypes: Sequence[str]) -> list[Expr]:
+        return self._checked(self._identity(*dtypes), dtypes, "identity")
+
+    def combine(self, a: Fields, b: Fields) -> list[Expr]:
+        return self._apply(self._combine, a, b)
+
+    def advance(self, a: Fields, b: Fields) -> list[Expr]:
+        return self._apply(self._advance, a, b)
+
+    def reduce(self, values: Fields, axes: Sequence[Any], where: Expr = None) -> list[Expr]:
+        """The body of a `te.compute` that reduces `values` over `axes`, one entry per field."""
+        values = [tvm.tirx.convert(getattr(value, "var", value)) for value in values]
+        dtypes = [dtype_of(value) for value in values]
+        identity = self.identity(dtypes)
+        if where is not None:
+            # TVM drops a Reduce's own condition when it makes a PrimFunc.
+            pairs = zip(values, identity, strict=True)
+            values = [tirx.if_then_else(where, value, neutral) for value, neutral in pairs]
+        a, b = ([tirx.Var(side, dtype) for dtype in dtypes] for side in "ab")
+        self.combine(a, b)  # Report a faulty combiner here, not from inside the compiler.
+        name = tvm.ir.StringImm(self.name)
+        results = [
+            tirx.call_intrin(dtype, COMBINE, name, tirx.const(field, "int32"), *a, *b)
+            for field, dtype in enumerate(dtypes)
+        ]
+        combiner = tirx.CommReducer(a, b, results, identity)
+        # The fields of one te.compute must share these very objects.
+        sources, domain, always = (
+            tvm.runtime.convert(values),
+            tvm.runtime.convert(list(axes)),
+            tirx.const(True),
+        )
+        return [tirx.Reduce(combiner, sources, domain, always, i, []) for i in range(len(values))]
+
+    def _apply(self, function: Callable[[Any, Any], Any], a: Fields, b: Fields) -> list[Expr]:
+        result = function(a[0], b[0]) if len(a) == 1 else function(tuple(a), tuple(b))
+        return self._checked(result, [dtype_of(field) for field in a], "combine")
+
+    def _checked(self, result: Any, dtypes: Sequence[str], role: str) -> list[Expr]:
+        fields = list(result) if isinstance(result, tuple | list) else [result]
+        if len(fields) != len(dtypes):
+            raise TypeError(
+                f"{self.name}: {role} gave {len(fields)} values for {len(dtypes)} inputs"
+            )
+        fields = [as_value(field, dtype) for field, dtype in zip(fields, dtypes, strict=True)]
+        given = [dtype_of(field) for field in fields]
+        if given != list(dtypes):
+            raise TypeError(f"{self.name}: {role} gave dtypes {given} for inputs of {list(dtypes)}")
+        return fields
+
+
+def parse_combine(call: Expr) -> tuple[Reducer, list[Expr], list[Expr]]:
+    """The reducer, accumulators and values of a `COMBINE` call."""
+    name, _, *operands = call.args
+    fields = len(operands) // 2
+    return Reducer.by_name[str(name.value)], operands[:fields], operands[fields:]
+
+
+def _expand(call: Expr) -> Expr:
+    reducer, accumulators, values = parse_combine(call)
+    return reducer.combine(accumulators, values)[int(call.args[1])]
+
+
+tvm.ir.register_op_attr(COMBINE, "TCallEffectKind", _PURE)
+tirx.register_intrin_lowering(COMBINE, "default", f=_expand)
+
+
+def _negated(condition: Expr) -> Expr:
+    # TVM would rewrite `not a <= b` as `a > b`, which differs for NaN.
+    return condition ^ tirx.const(True)
+
+
+def _extreme(pick: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    def combine(a: Expr, b: Expr) -> Expr:
+        if not is_float(dtype_of(a)):
+            return tirx.Select(pick(a, b), a, b)
+        return tirx.Select(tirx.isnan(a), a, tirx.Select(pick(a, b), a, b))
+
+    return combine
+
+
+def _arg_reducer(name: str, largest: bool, last: bool) -> Reducer:
+    """Fields are (index, value). NaN is the floats' identity, so it loses to any number."""
+
+    def wins(new: Expr, old: Expr, on_tie: bool) -> Expr:
+        high, low = (new, old) if largest else (old, new)
+        if not is_float(dtype_of(new)):
+            return high >= low if on_tie else high > low
+        return _negated(high < low if on_tie else high <= low) & _negated(tirx.isnan(new))
+
+    def pick(take: Expr, a: Fields, b: Fields) -> Fields:
+        return [tirx.Select(take, new, old) for old, new in zip(a, b, strict=True)]
+
+    def combine(a: Fields, b: Fields) -> Fields:
+        tie = tirx.EQ(a[1], b[1]) & (b[0] > a[0] if last else b[0] < a[0])
+        return pick(wins(b[1], a[1], False) | tie, a, b)
+
+    def identity(_index: str, dtype: str) -> Fields:
+        worst = lowest(dtype) if largest else highest(dtype)
+        return 0, float("nan") if is_float(dtype) else worst
+
+    return Reducer(combine, identity, name, lambda a, b: pick(wins(b[1], a[1], last), a, b))
+
+
+SUM = Reducer(lambda a, b: a + b, lambda _: 0, "sum")
+PROD = Reducer(lambda a, b: a * b, lambda _: 1, "prod")
+MAX = Reducer(_extreme(lambda a, b: a > b), lowest, "max")
+MIN = Reducer(_extreme(lambda a, b: a < b), highest, "min")
+ARG = {
+    (name, last): _arg_reducer(name + "_last" * last, name == "argmax", last)
+    for name in ("argmax", "argmin")
+    for last in (False, True)
+}

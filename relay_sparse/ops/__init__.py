@@ -1,0 +1,7 @@
+"""Relax operators, one file per family. Importing this package registers them all."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f".{_family.name}", __name__)

@@ -1,0 +1,119 @@
+"""The passes from a Relax module to executable code, in order."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import tvm
+from tvm import relax, tirx
+from tvm.relax import transform
+from tvm.relax.backend.cpu_generic import pipeline as stock
+from tvm.target import Target
+
+from ..kernels.cpu.schedule import schedule as schedule_for_cpu
+from ..targets import TargetLike, is_gpu, resolve_target
+from . import gpu
+from .fold_constants import fold_constants
+from .origins import KernelReport, LayerChoice, Origins
+
+__all__ = ["KernelReport", "LayerChoice", "compile_module", "pipeline"]
+
+Step = Callable[[tvm.IRModule], tvm.IRModule]
+
+
+def pipeline(
+    target: TargetLike = "llvm",
+    threads: int | None = None,
+    report: list[KernelReport] | None = None,
+    dump_dir: str | os.PathLike[str] | None = None,
+) -> tvm.transform.Pass:
+    """The pass for `relax_pipeline=`. Bind the weights first, so that it can pack them.
+
+    `threads` is how many CPU threads to plan for; the code runs on any number. `report` receives
+    one entry per kernel call, and `dump_dir` the module after each step.
+    """
+    resolved = resolve_target(target)
+
+    def run(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        with resolved:
+            for number, (name, step) in enumerate(_steps(resolved, threads, report).items()):
+                mod = step(mod)
+                if dump_dir is not None:
+                    Path(dump_dir).mkdir(parents=True, exist_ok=True)
+                    Path(dump_dir, f"{number:02}_{name}.py").write_text(mod.script())
+        return mod
+
+    return tvm.transform.module_pass(run, opt_level=0, name="relay_sparse.pipeline")
+
+
+def compile_module(
+    mod: tvm.IRModule,
+    target: TargetLike = "llvm",
+    threads: int | None = None,
+    report: list[KernelReport] | None = None,
+) -> tvm.runtime.Executable:
+    resolved = resolve_target(target)
+    build = gpu.build if is_gpu(resolved) else relax.build
+    with resolved:
+        return build(mod, resolved, relax_pipeline=pipeline(resolved, threads, report))
+
+
+def _steps(
+    target: Target, threads: int | None, report: list[KernelReport] | None
+) -> dict[str, Step]:
+    origins = Origins()
+    finalize = gpu.finalize_passes if is_gpu(target) else stock.finalize_passes
+
+    def write_report(mod: tvm.IRModule) -> tvm.IRModule:
+        if report is not None:
+            report.extend(origins.kernels(mod))
+        return mod
+
+    return {
+        "to_dataflow": _sequence(
+            transform.DecomposeOpsForInference(), transform.ConvertToDataflow(1)
+        ),
+        "remember_source": origins.remember_source,
+        "fold_constants": lambda mod: fold_constants(mod, _evaluate),
+        **(gpu.layer_steps(origins) if is_gpu(target) else _cpu_layers(origins, threads)),
+        "legalize": _sequence(
+            relax.backend.DispatchSampling(),
+            relax.backend.DispatchSortScan(),
+            transform.LegalizeOps(),
+            transform.AnnotateTIROpPattern(),
+        ),
+        "number_calls": origins.number_calls,
+        "group": transform.FuseOps(fuse_opt_level=2),
+        "read_groups": origins.read_groups,
+        "fuse": _sequence(transform.FuseTIR(), transform.RewriteDataflowReshape()),
+        "report": write_report,
+        "drop_unused": transform.DeadCodeElimination(),
+        "schedule": _each_kernel(gpu.schedule if is_gpu(target) else schedule_for_cpu),
+        "plan_memory": _sequence(*stock.dataflow_lower_passes(target)[1:], *finalize(target)),
+    }
+
+
+def _cpu_layers(origins: Origins, threads: int | None) -> dict[str, Step]:
+    return {}
+
+
+def _sequence(*passes: tvm.transform.Pass) -> Step:
+    return tvm.transform.Sequential(list(passes))
+
+
+def _each_kernel(schedule: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Step:
+    return tirx.transform.prim_func_pass(
+        lambda function, _mod, _context: schedule(function), opt_level=0, name="schedule"
+    )
+
+
+def _evaluate(mod: tvm.IRModule) -> list[tvm.runtime.Tensor]:
+    """Run a module of constants here, whatever the target of the build that needs them."""
+    host = resolve_target("llvm")
+    steps = _steps(host, 1, None)
+    del steps["fold_constants"]
+    with host:
+        for step in steps.values():
+            mod = step(mod)
+        executable = relax.build(mod, host, relax_pipeline=None)
+    return list(relax.VirtualMachine(executable, tvm.cpu(), memory_cfg="naive")["main"]())

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Each example may compile a kernel, so examples are few; they are the same on every run.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Three threads split work unevenly, and idle ones must not spin beside other test processes.
+os.environ.setdefault("TVM_NUM_THREADS", "3")
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_build_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RELAY_SPARSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def target():
+    return "llvm"
