@@ -22,11 +22,17 @@ class Graph:
     def __init__(self, block: relax.BindingBlock) -> None:
         self.values: dict[Var, relax.Expr] = {}
         self._users: dict[Var, list[Var]] = defaultdict(list)
+        self._positions: dict[Var, int] = {}
         for binding in block.bindings:
+            self._positions[binding.var] = len(self._positions)
             if isinstance(binding, relax.VarBinding):
                 self.values[binding.var] = binding.value
             for used in operands(binding.value):
                 self._users[used].append(binding.var)
+
+    def position(self, var: Var) -> int:
+        """Where in the block `var` is bound; -1 if before it."""
+        return self._positions.get(var, -1)
 
     def users(self, var: Var) -> list[Var]:
         return self._users.get(var, [])
@@ -98,3 +104,8 @@ def _rewritten(
         elif (value := replacements[binding.var](builder)) is not None:
             builder.emit_normalized(relax.VarBinding(binding.var, builder.normalize(value)))
     return builder._end_block()
+
+
+def dtype_name(value: relax.Expr) -> str:
+    """The dtype of a tensor; empty for any other value."""
+    return str(value.ty.dtype) if isinstance(value.ty, relax.TensorType) else ""
