@@ -69,6 +69,7 @@ def bench(
         outputs = ours(*arrays)
         loaders: dict[str, tuple[Any, ...]] = {OURS: (_load_library, library, ours.threads)}
         runners: dict[str, Callable[..., Any]] = {OURS: ours}
+        note: str | None
         if library == Path(model):
             note = "LiteRT is left out: it needs the .tflite file"
         elif not litert.is_installed():

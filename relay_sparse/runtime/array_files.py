@@ -90,6 +90,7 @@ def random_inputs(specs: Sequence[TensorSpec], seed: int = 0) -> list[np.ndarray
     for spec in specs:
         shape = tuple(1 if extent is None else extent for extent in spec.shape or ())
         dtype = np.dtype(spec.dtype)
+        values: np.ndarray
         if dtype.kind not in "iub":
             values = generator.random(shape)
         elif dtype.kind != "b" and dtype.itemsize <= 2:
@@ -107,7 +108,7 @@ def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
         raise ValueError(f"an .npy holds one array and there are {len(arrays)}; write an .npz")
     with replacing(path) as scratch, scratch.open("wb") as file:
         if single:
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
             return
         # np.savez takes names as keywords, so it cannot write a tensor that is named "file".
         with zipfile.ZipFile(file, "w") as archive:

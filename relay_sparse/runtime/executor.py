@@ -1,7 +1,7 @@
 """One instance of a compiled model: a Relax VM, its input buffers and its latest outputs."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from .manifest import COMPLEX, FORMAT_FUNCTION, Manifest, Names, TensorSpec
 from .threads import resolve_threads, use_threads
 
 CPU = tvm.cpu().dlpack_device_type()
+_NO_VIEW = (None, None, None)
 
 
 class Executor:
@@ -44,9 +45,9 @@ class Executor:
         # to run, it would grow without limit; on a GPU, TVM empties it when memory runs out.
         pooled = manifest.static or manifest.device_type != CPU
         self.vm = VirtualMachine(module, device, "pooled" if pooled else "naive")
-        self._main = self.vm["main"]
+        self._main = self._entry_point()
         # The VM holds on to its last result until some other function returns.
-        self._release_result = self.vm[FORMAT_FUNCTION]
+        self.release_result = self.vm[FORMAT_FUNCTION]
         # The VM releases the GIL and is not reentrant.
         self._lock = threading.Lock()
 
@@ -59,21 +60,19 @@ class Executor:
         self.arguments: list[Any] = [None] * (first_weight + len(manifest.weights))
         self._unset = set(range(len(self.slots)))
         self._borrowed: set[int] = set()
-        # For a slot whose buffer is ours and in main memory, NumPy's view of that buffer.
-        self._views: list[np.ndarray | None] = [None] * len(self.slots)
+        # For a slot whose buffer is ours and in main memory, NumPy's view, shape and dtype.
+        self._views: list[tuple[Any, Any, Any]] = [_NO_VIEW] * len(self.slots)
         self._outputs: list[Tensor] | None = None
         self._complex = [i for i, spec in enumerate(manifest.outputs) if spec.dtype == COMPLEX]
         self.reset_state()
 
+    def _entry_point(self) -> Callable[..., Any]:
+        return self.vm["main"]
+
     def set_input(self, slot: int, value: Any) -> None:
         """Copy `value` into the slot's buffer."""
-        view = self._views[slot]
-        if (
-            view is not None
-            and type(value) is np.ndarray
-            and value.dtype is view.dtype
-            and value.shape == view.shape
-        ):
+        view, shape, dtype = self._views[slot]
+        if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
             view[...] = value
             return
         spec = self.slots[slot]
@@ -104,8 +103,10 @@ class Executor:
         self.arguments[self._argument_of[slot]] = buffer
         self._unset.discard(slot)
         (self._borrowed.add if borrowed else self._borrowed.discard)(slot)
-        viewable = not borrowed and self.can_view(self.slots[slot])
-        self._views[slot] = np.from_dlpack(buffer) if viewable else None
+        self._views[slot] = _NO_VIEW
+        if not borrowed and self.can_view(self.slots[slot]):
+            view = np.from_dlpack(buffer)
+            self._views[slot] = view, view.shape, view.dtype
 
     def can_view(self, spec: TensorSpec) -> bool:
         """Whether NumPy can share such a tensor's memory. It cannot for bfloat16, for one."""
@@ -139,28 +140,31 @@ class Executor:
             raise ValueError(f"these inputs have not been set: {missing}")
 
     def run(self, advance_state: bool = True) -> list[Tensor]:
+        """Run, and keep the results as `outputs`."""
         with self._lock:
             if self._unset:
                 self.require_inputs()
-            use_threads(self.threads)
             if self._outputs is not None:
                 # Back in the pool, the last outputs' memory serves this run while still in cache.
                 self._outputs = None
-                self._release_result()
-            results = self._invoke()
-            if self._spare_states:
-                count = len(self.manifest.outputs)
-                if advance_state:
-                    self._advance_states(results[count:])
-                del results[count:]
-            for position in self._complex:
-                results[position] = ComplexTensor(results[position])
-            self._outputs = results
+                self.release_result()
+            self._outputs = results = self.compute(advance_state)
             return results
 
-    def _invoke(self) -> list[Tensor]:
+    def compute(self, advance_state: bool = True) -> list[Tensor]:
+        """Only the run, for a caller that has set every input and has the executor to itself."""
+        use_threads(self.threads)
         result = self._main(*self.arguments)
-        return [result] if type(result) is Tensor else list(flatten(result))
+        results = [result] if type(result) is Tensor else flatten(result)
+        if self._spare_states:
+            count = len(self.manifest.outputs)
+            if advance_state:
+                self._advance_states(results[count:])
+            del results[count:]
+        if self._complex:
+            for position in self._complex:
+                results[position] = ComplexTensor(results[position])
+        return results
 
     def _advance_states(self, states: list[Tensor]) -> None:
         # A result may be a view of an input or of an old state, so it goes to a second set.
@@ -205,19 +209,22 @@ class Executor:
 class RemoteExecutor(Executor):
     """An executor on the far side of TVM's RPC, which cannot return a tuple from a call."""
 
-    def _invoke(self) -> list[Tensor]:
-        self.vm.set_input("main", *self.arguments)
-        self.vm.invoke_stateful("main")
-        return list(flatten(self.vm.get_outputs("main")))
+    def _entry_point(self) -> Callable[..., Any]:
+        vm = self.vm
+
+        def main(*arguments: Tensor) -> Any:
+            vm.set_input("main", *arguments)
+            vm.invoke_stateful("main")
+            return vm.get_outputs("main")
+
+        return main
 
     def _time(self, device: Device, options: dict[str, Any]) -> BenchmarkResult:
         self.vm.set_input("main", *self.arguments)
         return self.vm.module.time_evaluator("invoke_stateful", device, **options)("main")
 
 
-def flatten(result: Any) -> Iterator[Tensor]:
+def flatten(result: Any) -> list[Tensor]:
     if isinstance(result, Tensor):
-        yield result
-    else:
-        for field in result:
-            yield from flatten(field)
+        return [result]
+    return [tensor for field in result for tensor in flatten(field)]

@@ -1,15 +1,21 @@
 """A compiled model as a function from NumPy arrays to NumPy arrays."""
 
-import threading
+import ctypes
+import math
 from collections.abc import Mapping
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
-from tvm.runtime import Device
+from tvm.runtime import Device, Tensor
 
 from .executor import Executor
 from .library import Library
 from .manifest import Names
+
+# Above this, reusing the last result's memory saves more than the call that frees it costs.
+_SMALL_ELEMENTS = 4096
+_MOST_WINDOWS = 64
 
 
 class Outputs(dict[str, np.ndarray]):
@@ -37,42 +43,83 @@ class CompiledModel:
         self.device = first.device
         self.threads = first.threads
         self._viewable = all(first.can_view(spec) for spec in self.outputs)
+        self._has_small_outputs = all(
+            spec.static_shape is not None and 0 < math.prod(spec.static_shape) <= _SMALL_ELEMENTS
+            for spec in self.outputs
+        )
+        # Per output: its key, and NumPy's view of each address that the VM has left it at.
+        self._windows: list[tuple[str, dict[int, np.ndarray]]] = [
+            (key, {}) for key in self.output_names.keys
+        ]
+        # The keywords of the last call that used only keywords, in the order of the inputs.
+        self._keywords: tuple[str, ...] = ()
         # Each concurrent call takes an executor of its own, unless calls share the model's state.
-        self._idle = [first]
-        self._stateful = first if library.manifest.states else None
-        self._state_lock = threading.Lock()
+        self._is_stateful = bool(library.manifest.states)
+        self._idle: SimpleQueue[Executor] = SimpleQueue()
+        self._idle.put(first)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Outputs:
-        if named or len(arrays) != len(self.inputs) or (arrays and _is_mapping(arrays[0])):
-            arrays = order_arguments(self.input_names, arrays, named)
-        if self._stateful:
-            with self._state_lock:
-                return self._run(self._stateful, arrays)
+        # For a small model this method is most of the time. Hence the shortcuts, and the counters
+        # in place of enumerate, which costs as much as a small kernel.
+        ordered: Any = arrays
+        if named and not arrays and len(named) == len(keywords := self._keywords):
+            ordered = []
+            for key in keywords:
+                if key not in named:
+                    ordered = self._order(arrays, named)
+                    break
+                ordered.append(named[key])
+        elif named or len(arrays) != len(self.inputs) or (arrays and _is_mapping(arrays[0])):
+            ordered = self._order(arrays, named)
         try:
-            executor = self._idle.pop()
-        except IndexError:
+            executor = self._idle.get(self._is_stateful)
+        except Empty:
             executor = self.library.instantiate(self.device, self.threads)
         try:
-            return self._run(executor, arrays)
+            position = 0
+            for array in ordered:
+                executor.set_input(position, array)
+                position += 1  # noqa: SIM113
+            outputs = Outputs()
+            outputs.names = self.output_names
+            position = 0
+            # Always a copy: a result may be a view of an input buffer or of a weight.
+            for tensor in executor.compute():
+                key, windows = self._windows[position]
+                window = windows.get(tensor.data_ptr()) if windows else None
+                outputs[key] = self._read(tensor, windows) if window is None else window.copy()
+                position += 1  # noqa: SIM113
+            if not self._has_small_outputs:
+                executor.release_result()
+            return outputs
         finally:
-            self._idle.append(executor)
+            self._idle.put(executor)
 
-    def _run(self, executor: Executor, arrays: tuple[Any, ...]) -> Outputs:
-        for slot, array in enumerate(arrays):
-            executor.set_input(slot, array)
-        outputs = Outputs()
-        outputs.names = names = self.output_names
-        # Always a copy: a result may be a view of an input buffer or of a weight.
-        for position, tensor in enumerate(executor.run()):
-            array = np.from_dlpack(tensor).copy() if self._viewable else tensor.numpy()
-            outputs[names.keys[position]] = array
-        return outputs
+    def _order(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        ordered = order_arguments(self.input_names, arrays, named)
+        if not arrays:
+            self._keywords = tuple(sorted(named, key=self.input_names.position))
+        return ordered
+
+    def _read(self, tensor: Tensor, windows: dict[int, np.ndarray]) -> np.ndarray:
+        if not self._viewable:
+            return tensor.numpy()
+        view = np.from_dlpack(tensor)
+        if self._has_small_outputs and len(windows) < _MOST_WINDOWS:
+            # It owns nothing, so the block returns to the pool. It is read only while this output,
+            # whose shape is fixed, is at this address again.
+            memory = (ctypes.c_byte * view.nbytes).from_address(tensor.data_ptr())
+            windows[tensor.data_ptr()] = np.ndarray(view.shape, view.dtype, memoryview(memory))
+        return view.copy()
 
     def reset_state(self) -> None:
         """Return a recurrent model's state to what it was before the first call."""
-        if self._stateful:
-            with self._state_lock:
-                self._stateful.reset_state()
+        if self._is_stateful:
+            executor = self._idle.get()
+            try:
+                executor.reset_state()
+            finally:
+                self._idle.put(executor)
 
 
 def _is_mapping(value: Any) -> bool:

@@ -27,6 +27,7 @@ def exported(tmp_path_factory):
 
 def python(code, *arguments, **environment):
     command = [sys.executable, "-c", code, *arguments]
+    environment["TVM_NUM_THREADS"] = "1"
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)

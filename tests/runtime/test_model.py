@@ -54,6 +54,23 @@ def test_repeated_and_empty_names_get_keys_of_their_own():
         model(x=1)
 
 
+def test_repeated_calls_take_the_shortcuts_to_the_same_answers():
+    a, b = (relay.var(name, shape=()) for name in "ab")
+    function = relay.Function([a, b], relay.Tuple([relay.subtract(a, b), relay.add(a, b)]))
+    inputs, outputs = [{"name": "a"}, {"name": "b", "alias": "c"}], [{"name": "y"}, {"name": "z"}]
+    model = CompiledModel(relay.build(samples.as_model(function, inputs, outputs)))
+    calls = [{"a": 1, "b": 2}, {"b": 5, "a": 3}, {"c": 1, "a": 9}, {"a": 4, "c": 0}] * 3
+    results = [model(**call) for call in calls]
+    assert [(result["y"], result["z"]) for result in results] == [
+        (-1, 3),
+        (-2, 8),
+        (8, 10),
+        (4, 4),
+    ] * 3
+    with pytest.raises(ValueError, match="none is named 'd'"):
+        model(a=1, d=2)
+
+
 def test_one_model_serves_many_threads():
     model = CompiledModel(samples.large())
 
