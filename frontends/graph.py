@@ -159,7 +159,7 @@ class Graph:
         return self.kernel(build, *values)
 
     def checked(self, value: Value, valid: Callable[[Expr, Expr], Expr], problem: str) -> Value:
-        """`value`, raising IndexError at run time unless `valid(element, position)` always holds."""
+        """`value`, or IndexError at run time unless `valid(element, position)` always holds."""
         if isinstance(value, np.ndarray) and value.dtype != object:
             entries = enumerate(value.ravel().tolist())
             if all(self.simplify(valid(element, i)) is True for i, element in entries):

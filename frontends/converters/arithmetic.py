@@ -31,9 +31,6 @@ _RELAX_FORMS = {
     "POW": relax.op.power,
     "FLOOR_DIV": lambda a, b: relax.op.floor(relax.op.divide(a, b)),
     "SQUARED_DIFFERENCE": lambda a, b: relax.op.square(relax.op.subtract(a, b)),
-    "EQUAL": relax.op.equal,
-    # TVM's own "not equal" is false for NaN.
-    "NOT_EQUAL": lambda a, b: relax.op.logical_not(relax.op.equal(a, b)),
     "LESS": relax.op.less,
     "LESS_EQUAL": relax.op.less_equal,
     "GREATER": relax.op.greater,
@@ -44,11 +41,30 @@ _RELAX_FORMS = {
 }
 
 
+def equals(a: Expr, b: Expr) -> Expr:
+    # TVM cannot compare two bools.
+    return a.astype("int8") == b.astype("int8") if dtype_of(a) == "bool" else a == b
+
+
+def differs(a: Expr, b: Expr) -> Expr:
+    # TVM's own "not equal" is false for NaN, and it rewrites a negated "equal" into that.
+    if is_float(dtype_of(a)):
+        return tirx.any(a != b, tirx.isnan(a), tirx.isnan(b))
+    return tirx.Not(tirx.convert(equals(a, b)))
+
+
+def _float_modulo(a: Expr, b: Expr) -> Expr:
+    remainder = tirx.fmod(a, b)
+    opposes = tirx.any(tirx.all(remainder < 0, b > 0), tirx.all(remainder > 0, b < 0))
+    return tirx.Select(opposes, remainder + b, remainder)
+
+
 def _truncated_quotient(a: Expr, b: Expr) -> Expr:
     magnitude = symbolic.maximum(a, -a) // abs(b)
     return symbolic.select(a < 0, -magnitude, magnitude) * (1 if b > 0 else -1)
 
 
+_SCALAR_FORMS = {"EQUAL": equals, "NOT_EQUAL": differs, "FLOOR_MOD": _float_modulo}
 # What is evaluated while importing when the operands are known integers, as shapes are.
 _SHAPE_FORMS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "ADD": operator.add,
@@ -63,7 +79,7 @@ _SHAPE_FORMS: dict[str, Callable[[Expr, Expr], Expr]] = {
 _DIVISIONS = {"DIV": tirx.truncdiv, "FLOOR_DIV": tirx.floordiv, "FLOOR_MOD": tirx.floormod}
 
 
-@register_operator(*_RELAX_FORMS, "FLOOR_MOD", "RIGHT_SHIFT")
+@register_operator(*_RELAX_FORMS, *_SCALAR_FORMS, "RIGHT_SHIFT")
 def binary(node: Node, a: Operand, b: Operand) -> Value:
     graph, opcode = node.graph, node.operator.opcode
     require(a.dtype == b.dtype, f"the operands are {a.dtype} and {b.dtype}")
@@ -103,8 +119,8 @@ def _apply(node: Node, a: relax.Expr, b: relax.Expr) -> Value:
     if opcode == "POW" and is_integer:
         b = graph.checked(b, lambda n, _: n >= 0, "an integer power is negative")
         return arrays.elementwise(graph, _integer_power, a, b)
-    if opcode == "FLOOR_MOD":
-        return arrays.elementwise(graph, _float_modulo, a, b)
+    if opcode in _SCALAR_FORMS:
+        return arrays.elementwise(graph, _SCALAR_FORMS[opcode], a, b)
     if opcode == "RIGHT_SHIFT":
         bits = 8 * np.dtype(graph.dtype(a)).itemsize
         return arrays.elementwise(graph, lambda x, n: x >> fixed_point.clamp(n, 0, bits - 1), a, b)
@@ -135,12 +151,6 @@ def _divide_integers(opcode: str, a: Expr, b: Expr) -> Expr:
     return divide(
         tirx.Select(by_minus_one, -a, a), tirx.Select(by_minus_one, tirx.const(1, dtype), b)
     )
-
-
-def _float_modulo(a: Expr, b: Expr) -> Expr:
-    remainder = tirx.fmod(a, b)
-    opposes = tirx.any(tirx.all(remainder < 0, b > 0), tirx.all(remainder > 0, b < 0))
-    return tirx.Select(opposes, remainder + b, remainder)
 
 
 def _quantized_sum(node: Node, a: Operand, b: Operand, sign: int) -> Value:

@@ -8,13 +8,14 @@ import numpy as np
 from tvm import tirx
 
 from relay_sparse.kernels import fixed_point
-from relay_sparse.kernels.scalars import Expr, as_index
+from relay_sparse.kernels.scalars import Expr, as_index, dtype_of
 
 from .. import arrays, quantization, sparsity
 from ..graph import Graph, Value
 from ..node import Node, Operand
 from ..symbolic import require
 from ..table import register_operator
+from .arithmetic import differs
 from .spectral import pack_complex, real_part
 
 
@@ -69,7 +70,7 @@ def cast(node: Node, data: Operand) -> Value:
 
 
 def is_nonzero(x: Expr) -> Expr:
-    return tirx.Not(x == tirx.const(0, str(x.ty.dtype)))
+    return differs(x, tirx.const(0, dtype_of(x)))
 
 
 @register_operator("BITCAST")

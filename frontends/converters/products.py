@@ -9,7 +9,7 @@ from tvm import relax, tirx
 
 from relay_sparse.kernels import fixed_point
 from relay_sparse.kernels.scalars import Expr, product
-from relay_sparse.ops import qnn
+from relay_sparse.ops import csr, qnn
 
 from .. import arrays, quantization, sparsity
 from ..graph import Graph, Value
@@ -75,8 +75,6 @@ def float_product(graph: Graph, rows: Value, weights: Operand, asymmetric: bool)
 
 def _sparse(node: Node, rows: Value, weights: Operand, bias: Value | None) -> Value:
     graph = node.graph
-    from relay_sparse.ops import csr
-
     graph.reserve(16 * weights.shape[0])
     parts = tuple(graph.expr(part) for part in sparsity.compressed_rows(weights.tensor))
     result = add_bias(node, csr.sparse_dense(rows, parts), bias)

@@ -63,12 +63,12 @@ def _reduction(node: Node, data: Operand, axes: Operand) -> _Reduction:
         shape = graph.settle(shape, *rules)
         return _Reduction(data.value, chosen, keepdims, flags, product(taken), shape)
 
-    # Each axis becomes a pair (kept, reduced) of which one is 1, so the reduced axes are fixed.
-    pairs = graph.settle([n for pair in zip(kept, taken, strict=True) for n in pair], *rules)
-    view = arrays.reshape(graph, data.expr, pairs)
-    shape = pairs[::2] if keepdims else _without_reduced(node, data, flags, len(counted))
-    odd = list(range(1, len(pairs), 2))
-    return _Reduction(view, odd, False, flags, product(pairs[1::2]), shape)
+    # With the elements of each result gathered into a row, the axis to reduce is fixed.
+    *kept, count = graph.settle([*kept, product(taken)], *rules)
+    shape = kept if keepdims else _without_reduced(node, data, flags, len(counted))
+    extents = [product(shape), count]
+    rows = graph.kernel(lambda x: scans.rows_to_reduce(x, flags, extents), data.expr)
+    return _Reduction(graph.expr(rows), [1], False, flags, extents[1], shape)
 
 
 def _without_reduced(node: Node, data: Operand, flags: list[Expr], listed: int) -> list[Expr]:

@@ -1,6 +1,7 @@
 """Kernels that walk along an axis in order: running sums, stepwise products and top-k."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from tvm import te, tirx
 
@@ -34,6 +35,27 @@ def cumsum(data: te.Tensor, merged: Sequence[Expr], exclusive: bool, reverse: bo
         k.each(outer * strips, out.size, scan)
 
     return extern("cumsum", [data], [(list(data.shape), str(data.dtype))], body)[0]
+
+
+def rows_to_reduce(data: te.Tensor, is_reduced: Sequence[Expr], shape: Sequence[Expr]) -> te.Tensor:
+    """`data` as a matrix of `shape`, with the axes that `is_reduced` marks along each row."""
+
+    def body(k: Kernel, source: Array, out: Array) -> None:
+        along_row, across_rows = k.cell(1), k.cell(out.shape[1])
+        strides = [k.cell(0) for _ in source.shape]
+        for flag, extent, stride in reversed(
+            list(zip(is_reduced, source.shape, strides, strict=True))
+        ):
+            for condition, step in ((flag, along_row), (tirx.Not(flag), across_rows)):
+                with k.when(condition):
+                    stride.value = step.value
+                    step.value *= extent
+        with ExitStack() as loops:
+            index = [loops.enter_context(k.loop(extent)) for extent in source.shape]
+            position = sum(i * stride.value for i, stride in zip(index, strides, strict=True))
+            out[position] = source[index]
+
+    return extern("rows_to_reduce", [data], [(shape, str(data.dtype))], body)[0]
 
 
 def quantized_product(

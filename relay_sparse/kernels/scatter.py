@@ -134,7 +134,7 @@ def unique(data: te.Tensor, index_dtype: str) -> list[te.Tensor]:
             slot = k.cell(as_index(mixed >> tirx.const(16, "uint64")) % slots.size)
             held = slots[slot.value]
             with k.repeat_while(
-                tirx.if_then_else(held < 0, False, tirx.Not(values[held] == value))
+                tirx.if_then_else(held < 0, 0, tirx.Select(values[held] == value, 0, 1)) > 0
             ):
                 slot.value = (slot.value + 1) % slots.size
             with k.when(held < 0):
