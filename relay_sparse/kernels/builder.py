@@ -19,7 +19,6 @@ from .scalars import (
     Expr,
     as_index,
     as_value,
-    ceil_div,
     dtype_of,
     folded,
     lanes_of,
@@ -34,7 +33,6 @@ ERROR_FLAG = "error_flag"
 SEALED = "extern_scope"
 # Below this many element visits, waking the thread pool costs more than it saves.
 THREADED_WORK = 1 << 16
-_MAX_THREAD_SHARES = 256
 
 
 class Array:
@@ -108,7 +106,7 @@ class Kernel:
         return variable
 
     def hold(self, values: Sequence[Expr]) -> list[Expr]:
-        """Like `let`, for links of a chain: TVM expands bound variables, which can be exponential."""
+        """Like `let`, for links of a chain, which TVM would expand in exponential time."""
         return [self.cell(value, "held").value for value in values]
 
     def cell(self, initial: Expr, name: str = "cell") -> Cell:
@@ -187,28 +185,21 @@ class Kernel:
         """
 
         def on_every_thread() -> None:
-            shares = min(static(tasks) or _MAX_THREAD_SHARES, _MAX_THREAD_SHARES)
-            point = "pragma_parallel_launch_point"
-            with self.scope(lambda inner: tirx.AttrStmt(0, point, as_index(1), inner)):
-                taken, end = self.cell(0, "taken"), self.cell(0, "end")
-                with self.parallel(shares) as share:
-                    taken.value, end.value = taken.value + 1, share + 1
-                first = self.let(ceil_div((end.value - taken.value) * tasks, shares), "first")
-                stop = self.let(smaller(ceil_div(end.value * tasks, shares), tasks), "stop")
-                with self.when(first < stop):
-                    body(first, stop)
+            pool = self.let(tirx.call_packed("runtime.NumThreads"), "pool")
+            threads = self.let(smaller(pool, tasks), "threads")
+            with self.parallel(threads) as thread:
+                body(*(self.let((thread + end) * tasks // threads) for end in (0, 1)))
 
-        worthwhile = False if static(tasks) in (0, 1) else folded(work) >= THREADED_WORK
-        self.branch(worthwhile, on_every_thread, lambda: body(0, tasks))
+        self.branch(_needs_threads(tasks, work), on_every_thread, lambda: body(0, tasks))
 
     def each(self, tasks: Expr, work: Expr, body: Callable[[Expr], None]) -> None:
         """Call `body(task)` for every task, on all CPU threads if `work` is large."""
 
-        def run(first: Expr, stop: Expr) -> None:
-            with self.loop(first, stop) as task:
+        def run(loop: Callable[[Expr], Any]) -> None:
+            with loop(tasks) as task:
                 body(task)
 
-        self.threaded(tasks, work, run)
+        self.branch(_needs_threads(tasks, work), lambda: run(self.parallel), lambda: run(self.loop))
 
     def fail(self, message: str, kind: str = "IndexError") -> None:
         """Make the kernel raise an error once it ends.
@@ -247,7 +238,7 @@ def extern(
     outputs: Sequence[tuple[Sequence[Expr], str]],
     body: Callable[..., None],
 ) -> list[te.Tensor]:
-    """The tensors, each a (shape, dtype), that `body(kernel, *input_arrays, *output_arrays)` fills."""
+    """The tensors, each a (shape, dtype), that `body(kernel, *inputs, *outputs)` fills."""
 
     def statements(sources: list[Any], results: list[Any]) -> Any:
         kernel = Kernel()
@@ -267,6 +258,10 @@ def extern(
         out_buffers=[declare(shapes[i], out[1], f"out{i}") for i, out in enumerate(outputs)],
     )
     return results if isinstance(results, list) else [results]
+
+
+def _needs_threads(tasks: Expr, work: Expr) -> Expr:
+    return False if static(tasks) in (0, 1) else folded(work) >= THREADED_WORK
 
 
 def _declare(size: Expr, dtype: str, name: str, scope: str = "", alignment: int = -1) -> Any:

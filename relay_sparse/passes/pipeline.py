@@ -11,8 +11,10 @@ from tvm.relax.backend.cpu_generic import pipeline as stock
 from tvm.target import Target
 
 from ..kernels.cpu.schedule import schedule as schedule_for_cpu
+from ..runtime.threads import resolve_threads
 from ..targets import TargetLike, is_gpu, resolve_target
 from . import gpu
+from .cpu_layers import lower_layers
 from .fold_constants import fold_constants
 from .origins import KernelReport, LayerChoice, Origins
 
@@ -94,7 +96,8 @@ def _steps(
 
 
 def _cpu_layers(origins: Origins, threads: int | None) -> dict[str, Step]:
-    return {}
+    planned = resolve_threads(threads)
+    return {"layers": lambda mod: lower_layers(mod, origins, planned)}
 
 
 def _sequence(*passes: tvm.transform.Pass) -> Step:

@@ -1,7 +1,7 @@
 """What the kernels know of each instruction set. Tile sizes and thresholds live here as data."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm.target import Target, codegen
 
@@ -13,34 +13,48 @@ class Isa:
     name: str
     lanes: int  # 32-bit lanes in a vector register
     registers: int
-    dense_tile: tuple[int, int]  # rows and vectors of a dense product's accumulators
+    # Rows and vectors of a dense product's accumulators: channel-major, row-major, quantised.
+    dense_tile: tuple[int, int]
+    row_tile: tuple[int, int]
+    pair_tile: tuple[int, int]
     sparse_vectors: int  # the most accumulators that one nonzero feeds
     sparse_below: float  # the density under which skipping zeros wins, with many columns
     gather_below: float  # the same with one column, where each nonzero is a scalar load
-    pair_multiply: str | None  # the LLVM intrinsic that multiplies and adds pairs of int16
+    multiplies_pairs: bool  # whether one instruction multiplies and adds pairs of int16
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
 
-AVX512 = Isa(
-    "avx512", 16, 32, (6, 4), 8, 0.55, 0.15, "llvm.x86.avx512.pmaddw.d.512", 32 << 10, 1 << 20
+AVX2 = Isa(
+    "avx2",
+    lanes=8,
+    registers=16,
+    dense_tile=(4, 3),
+    row_tile=(6, 2),
+    pair_tile=(4, 2),
+    sparse_vectors=12,
+    sparse_below=0.55,
+    gather_below=0.2,
+    multiplies_pairs=True,
 )
-AVX2 = Isa("avx2", 8, 16, (4, 3), 12, 0.55, 0.2, "llvm.x86.avx2.pmadd.wd")
-NEON = Isa("neon", 4, 32, (6, 4), 16, 0.45, 0.2, None)
-SSE2 = Isa("sse2", 4, 16, (4, 2), 8, 0.55, 0.2, "llvm.x86.sse2.pmadd.wd")
-GENERIC = Isa("generic", 4, 16, (4, 2), 8, 0.5, 0.2, None)
+_ROOMY = replace(AVX2, registers=32, dense_tile=(6, 4), row_tile=(6, 4), pair_tile=(6, 4))
+AVX512 = replace(_ROOMY, name="avx512", lanes=16, sparse_vectors=8, l2_bytes=1 << 20)
+NEON = replace(
+    _ROOMY, name="neon", lanes=4, sparse_vectors=16, pair_tile=(4, 4), multiplies_pairs=False
+)
+SSE2 = replace(AVX2, name="sse2", lanes=4, dense_tile=(4, 2), row_tile=(4, 2))
+GENERIC = replace(SSE2, name="generic", multiplies_pairs=False)
 
 
 def current_isa() -> Isa:
     """The table for the target being built, or for this CPU outside a build."""
     target = Target.current(allow_none=True)
     on_cpu = target is not None and target.kind.name == "llvm"
-    return _isa_of(str(target if on_cpu else resolve_target("llvm")))
+    return _isa_of(target if on_cpu else resolve_target("llvm"))
 
 
-@functools.cache
-def _isa_of(description: str) -> Isa:
-    target = Target(description)
+@functools.lru_cache(maxsize=8)
+def _isa_of(target: Target) -> Isa:
     if architecture(target) == "aarch64":
         return NEON
     if architecture(target) != "x86_64":

@@ -1,0 +1,284 @@
+"""One kernel for a block of layers: [1x1 convolution] -> window -> [1x1 convolution].
+
+A large block runs depth-first, a band of rows at a time, so that its inner tensors stay in cache.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ...builder import Array, Kernel
+from ...layers import Image, Kind, Layer, Var
+from ...scalars import Expr, ceil_div, larger, round_up, smaller
+from ..arithmetic import arithmetic_of
+from ..constants import Constants
+from ..isa import current_isa
+from .layout import (
+    MARGIN,
+    Destination,
+    Planes,
+    View,
+    input_planes,
+    output_planes,
+    pitch_for,
+    window_lanes,
+)
+from .pointwise import DensePointwise, Pointwise, SparsePointwise, weight_words
+from .window import Depthwise, Unfold
+
+Tensors = Mapping[Var, View | Array]
+# body(kernel, source, output, the tensors that steps read)
+Body = Callable[[Kernel, View, View, Tensors], None]
+IsSparse = Callable[[Layer], bool]
+
+# Fewer pixels than this in a band, and its weights are read again for too little work.
+_MIN_BAND_PIXELS = 96
+_WORK_PER_VISIT = 8  # multiply-adds that cost as much as one element visit
+
+
+def _pointwise(
+    layer: Layer, constants: Constants, pixels: int, source_pitch: int, is_sparse: IsSparse
+) -> Pointwise:
+    if is_sparse(layer):
+        return SparsePointwise(layer, constants, pixels, weight_words(layer), source_pitch)
+    return DensePointwise(layer, constants, pixels, weight_words(layer))
+
+
+def _work(batch: Expr, *layers: Layer) -> Expr:
+    def products(layer: Layer) -> int:
+        return layer.output.channels * (
+            layer.window.taps if layer.weights is None else layer.weights.shape[1]
+        )
+
+    return batch * (
+        sum(layer.output.pixels * products(layer) for layer in layers) // _WORK_PER_VISIT
+    )
+
+
+def pointwise_kernel(layer: Layer, constants: Constants, is_sparse: IsSparse) -> Body:
+    product = _pointwise(
+        layer, constants, layer.output.pixels, input_planes(layer).pitch, is_sparse
+    )
+
+    def body(k: Kernel, source: View, out: View, tensors: Tensors) -> None:
+        _shared_product(k, product, source, out, tensors)
+
+    return body
+
+
+def _shared_product(
+    k: Kernel, product: Pointwise, source: View, out: View, tensors: Tensors
+) -> None:
+    """Threads take runs of (strip, tile) pairs: whole strips if there are many, else channels."""
+    tiles, strips, layer = product.tiles, product.strips, product.layer
+
+    def run(first: Expr, stop: Expr) -> None:
+        with k.loop(first // tiles, ceil_div(stop, tiles)) as number:
+            image = k.let(number // strips)
+            to = Destination(out.of_image(image), image, tensors)
+            share = [
+                k.let(smaller(larger(end - number * tiles, 0), tiles)) for end in (first, stop)
+            ]
+            product.cover(
+                k,
+                k.let(number % strips),
+                product.vectors * product.lanes,
+                lambda pixel, vectors: product.strip(
+                    k, source.of_image(image), to, pixel, vectors, *share
+                ),
+            )
+
+    k.threaded(source.batch * strips * tiles, _work(source.batch, layer), run)
+
+
+def _shared_window(
+    k: Kernel, window: Depthwise | Unfold, source: View, out: View, tensors: Tensors
+) -> None:
+    layer = window.layer
+
+    def plane(number: Expr) -> None:
+        image = k.let(number // window.planes)
+        to = Destination(out.of_image(image), image, tensors)
+        window.rows(
+            k, source.of_image(image), to, k.let(number % window.planes), 0, layer.output.height
+        )
+
+    tasks = source.batch * window.planes
+    k.each(tasks, tasks * layer.output.pixels * layer.window.taps // 4, plane)
+
+
+def window_kernel(layer: Layer, constants: Constants) -> Body:
+    window = Depthwise(layer, constants)
+    return lambda k, source, out, tensors: _shared_window(k, window, source, out, tensors)
+
+
+@dataclass(frozen=True)
+class Block:
+    """A general convolution is both `window`, which unfolds it, and `project`."""
+
+    expand: Layer | None
+    window: Layer
+    project: Layer | None
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return list(
+            dict.fromkeys(layer for layer in (self.expand, self.window, self.project) if layer)
+        )
+
+    @property
+    def middle(self) -> Planes:
+        """What the window writes."""
+        if self.window.kind != Kind.CONV:
+            return output_planes(self.window)
+        arithmetic, out = arithmetic_of(self.window), self.window.output
+        channels = round_up(self.window.input.channels, arithmetic.pack) * self.window.window.taps
+        return Planes.of(Image(out.batch, out.height, out.width, channels), arithmetic)
+
+    def band_rows(self, threads: int) -> int | None:
+        """The rows in a band, or None where the layers had better run one by one."""
+        isa, layer, out = current_isa(), self.window, self.window.output
+        wide = input_planes(layer).count * layer.input.width * bool(self.expand)
+        narrow = self.middle.count * out.width * bool(self.project)
+        batch = out.batch if isinstance(out.batch, int) else 1
+
+        def cost(rows: int) -> float:
+            bands, pixels = batch * ceil_div(out.height, rows), rows * out.width
+            repeated = round_up(bands, threads) * round_up(pixels, isa.lanes) / (batch * out.pixels)
+            held = 4 * (wide * layer.window.span(0, rows) + narrow * rows) / isa.l2_bytes
+            short_tiles = 0.3 / rows * (layer.kind != Kind.CONV)
+            return repeated * (1 + short_tiles + 8 / pixels + 0.1 * held + 0.3 * max(held - 0.6, 0))
+
+        if out.width < window_lanes(out.width):
+            return None  # Such rows are stored past their end, into another band.
+        options = [
+            rows
+            for rows in range(1, out.height + 1)
+            if rows * out.width >= _MIN_BAND_PIXELS
+            and batch * ceil_div(out.height, rows) >= min(threads, 4)
+        ]
+        return min(options, key=cost, default=None)
+
+
+def unfolded_kernel(block: Block, constants: Constants, is_sparse: IsSparse) -> Body:
+    """A general convolution too small for bands."""
+    layer, middle = block.window, block.middle
+    unfold = Unfold(layer, constants)
+    product = _pointwise(layer, constants, layer.output.pixels, middle.pitch, is_sparse)
+
+    def body(k: Kernel, source: View, out: View, tensors: Tensors) -> None:
+        planes = middle.with_batch(source.batch)
+        taps = View(k.scratch([planes.size], planes.arithmetic.dtype, "taps"), planes)
+        _shared_window(k, unfold, source, taps, tensors)
+        _shared_product(k, product, taps, out, tensors)
+
+    return body
+
+
+def banded_kernel(block: Block, rows: int, constants: Constants, is_sparse: IsSparse) -> Body:
+    layer, image = block.window, block.window.output
+    window = (Unfold if layer.kind == Kind.CONV else Depthwise)(layer, constants)
+    bands, pixels = ceil_div(image.height, rows), rows * image.width
+    middle = replace(block.middle, pitch=pitch_for(pixels))
+    expand = block.expand and _Expansion(block.expand, layer, rows, constants, is_sparse)
+    project = block.project and _pointwise(
+        block.project, constants, pixels, middle.pitch, is_sparse
+    )
+
+    def body(k: Kernel, source: View, out: View, tensors: Tensors) -> None:
+        def run(first: Expr, stop: Expr) -> None:
+            advance = expand and expand.start(k)
+            narrow = project and k.scratch(
+                [middle.count * middle.pitch + MARGIN], middle.arithmetic.dtype, "band"
+            )
+            with k.loop(first, stop) as task:
+                number, band = k.let(task // bands), k.let(task % bands)
+                # The last band overlaps the one before it.
+                top = k.let(smaller(band * rows, image.height - rows))
+                current, final = (
+                    source.of_image(number),
+                    Destination(out.of_image(number), number, tensors),
+                )
+                if advance:
+                    current = advance(current, final, top, band == 0)
+                to = (
+                    replace(final, view=View(narrow, middle, 0 - top * image.width))
+                    if narrow
+                    else final
+                )
+                with k.loop(window.planes) as plane:
+                    window.rows(k, current, to, plane, top, rows)
+                if project:
+                    with k.loop(project.strips) as strip:
+                        project.cover(
+                            k,
+                            strip,
+                            pixels,
+                            lambda pixel, vectors: project.strip(
+                                k,
+                                to.view,
+                                final,
+                                top * image.width + pixel,
+                                vectors,
+                                0,
+                                project.tiles,
+                            ),
+                        )
+
+        k.threaded(source.batch * bands, _work(source.batch, *block.layers), run)
+
+    return body
+
+
+class _Expansion:
+    """Runs a 1x1 convolution just ahead of the window that reads it.
+
+    Its planes are only as long as one band's input, yet are addressed by pixel within the whole
+    image. Each plane thus slides over the rows that the next one no longer needs, and nothing is
+    copied or computed twice.
+    """
+
+    def __init__(
+        self, layer: Layer, reader: Layer, rows: int, constants: Constants, is_sparse: IsSparse
+    ) -> None:
+        self.window, self.rows, self.image = reader.window, rows, layer.output
+        live = self.window.span(0, rows) * self.image.width
+        self.product = _pointwise(
+            layer, constants, self.image.pixels, input_planes(layer).pitch, is_sparse
+        )
+        self.vectors = ceil_div(self.product.vectors, self.product.strips)
+        self.planes = replace(
+            output_planes(layer), pitch=pitch_for(live + (self.vectors + 1) * self.product.lanes)
+        )
+
+    def start(self, k: Kernel) -> Callable[[View, Destination, Expr, Expr], View]:
+        """Set up one thread; the result extends the planes to cover the band at a given row."""
+        product, planes, image = self.product, self.planes, self.image
+        words = planes.count * planes.pitch + image.pixels + 2 * MARGIN
+        wide, done = (
+            View(k.scratch([words], planes.arithmetic.dtype, "wide"), planes),
+            k.cell(0, "done"),
+        )
+        step = self.vectors * product.lanes
+
+        def advance(source: View, final: Destination, top: Expr, is_new_image: Expr) -> View:
+            first_row = top * self.window.strides[0] - self.window.padding[0]
+            begin = larger(first_row, 0) * image.width // product.lanes * product.lanes
+            end = smaller(first_row + self.window.span(0, self.rows), image.height) * image.width
+            with k.when(is_new_image):
+                done.value = 0
+            start = k.let(larger(done.value, begin))
+            strips = k.let(ceil_div(larger(end - start, 0), step))
+            with k.loop(strips) as strip:
+                product.strip(
+                    k,
+                    source,
+                    replace(final, view=wide),
+                    k.let(start + strip * step),
+                    self.vectors,
+                    0,
+                    product.tiles,
+                )
+            done.value = start + strips * step
+            return wide
+
+        return advance

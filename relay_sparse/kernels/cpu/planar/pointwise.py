@@ -1,0 +1,209 @@
+"""1x1 convolution: weights times planes, a strip of pixels at a time."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse
+
+from ...builder import Cell, Kernel
+from ...layers import Layer
+from ...scalars import Expr, as_index, ceil_div, smaller
+from ..arithmetic import arithmetic_of
+from ..constants import Constants
+from ..epilogue import Epilogue
+from ..isa import current_isa
+from ..tiles import dense_tile, sparse_row
+from .layout import Destination, View
+
+# Splitting the input planes into blocks pays only if a row has this many nonzeros in each.
+_NONZEROS_PER_BLOCK = 12
+
+
+def weight_words(layer: Layer) -> np.ndarray | scipy.sparse.csr_array:
+    """A row per output channel, and a column per input plane and tap, in that order."""
+    if layer.is_stored_sparse:
+        return layer.weights
+    arithmetic, weights = arithmetic_of(layer), layer.weights
+    by_tap = arithmetic.words(weights.reshape(len(weights), layer.window.taps, -1))
+    return arithmetic.padded(by_tap.transpose(0, 2, 1).reshape(len(weights), -1))
+
+
+class Pointwise:
+    """A product planned for runs of `pixels`. Its work is `strips` x `tiles` of output planes."""
+
+    tiles: int
+    widest: int  # vectors in a strip
+
+    def __init__(self, layer: Layer, constants: Constants, pixels: int) -> None:
+        self.layer, self.arithmetic = layer, arithmetic_of(layer)
+        self.epilogue = Epilogue(layer, constants)
+        self.lanes = min(current_isa().lanes, max(4, 1 << (pixels - 1).bit_length()))
+        self.vectors = ceil_div(pixels, self.lanes)
+        self.planes = ceil_div(layer.output.channels, self.arithmetic.pack)
+
+    def strip(
+        self,
+        k: Kernel,
+        source: View,
+        to: Destination,
+        pixel: Expr,
+        vectors: int,
+        first: Expr,
+        stop: Expr,
+    ) -> None:
+        """Compute tiles `first` to `stop` for `vectors` vectors from `pixel` on."""
+        raise NotImplementedError
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.vectors, self.widest)
+
+    def cover(self, k: Kernel, number: Expr, end: int, body: Callable[[Expr, int], None]) -> None:
+        """Call `body(pixel offset, vectors)` for strip `number`. No strip passes the pixel `end`.
+
+        Strips have two widths at most, since each width is a copy of the code.
+        """
+        narrow, wide_count = divmod(self.vectors, self.strips)
+        if (
+            wide_count
+            and (self.strips - wide_count) * 32 <= self.vectors
+            and (narrow + 1) * self.lanes <= end
+        ):
+            narrow, wide_count = narrow + 1, 0  # Overlapping the last two costs little.
+
+        def emit(before: Expr, vectors: int) -> None:
+            body(k.let(smaller(before * self.lanes, end - vectors * self.lanes)), vectors)
+
+        is_wide = number < wide_count if wide_count else False
+        k.branch(
+            is_wide,
+            lambda: emit(number * (narrow + 1), narrow + 1),
+            lambda: emit(number * narrow + wide_count, narrow),
+        )
+
+
+class DensePointwise(Pointwise):
+    def __init__(self, layer: Layer, constants: Constants, pixels: int, words: np.ndarray) -> None:
+        super().__init__(layer, constants, pixels)
+        isa, pack = current_isa(), self.arithmetic.pack
+        rows, self.widest = isa.dense_tile if pack == 1 else isa.pair_tile
+        if self.vectors < self.widest:
+            rows = min(rows * self.widest // self.vectors, isa.registers // 2)
+        self.tiles = ceil_div(self.planes, rows // pack)
+        self.tile_planes = ceil_div(self.planes, self.tiles)
+        self.depth = words.shape[1]
+        firsts = (
+            np.minimum(np.arange(self.tiles) * self.tile_planes, self.planes - self.tile_planes)
+            * pack
+        )
+        self.weights = constants.add(
+            words[firsts[:, None] + np.arange(self.tile_planes * pack)].transpose(0, 2, 1)
+        )
+
+    def strip(
+        self,
+        k: Kernel,
+        source: View,
+        to: Destination,
+        pixel: Expr,
+        vectors: int,
+        first: Expr,
+        stop: Expr,
+    ) -> None:
+        pack, lanes = self.arithmetic.pack, self.lanes
+        rows = self.tile_planes * pack
+        with k.loop(first, stop) as tile:
+            plane = k.let(smaller(tile * self.tile_planes, self.planes - self.tile_planes))
+            initial = [k.let(self.epilogue.initial(plane * pack + r, lanes)) for r in range(rows)]
+            totals = [[k.cell(value) for _ in range(vectors)] for value in initial]
+            dense_tile(
+                k,
+                totals,
+                self.depth,
+                lambda r, d: self.weights[(tile * self.depth + d) * rows + r],
+                lambda d, v: source.load(d, pixel + v * lanes, lanes),
+                self.arithmetic.mac,
+            )
+            for p, v in itertools.product(range(self.tile_planes), range(vectors)):
+                sums = [row[v].value for row in totals[p * pack : (p + 1) * pack]]
+                to.store(k, self.epilogue, plane + p, pixel + v * lanes, sums)
+
+
+class SparsePointwise(Pointwise):
+    """Each nonzero is an (offset of its input plane, weight) pair in one stream.
+
+    The input planes are taken in blocks whose strips fit the L1 cache.
+    """
+
+    def __init__(
+        self, layer: Layer, constants: Constants, pixels: int, words: np.ndarray, source_pitch: int
+    ) -> None:
+        super().__init__(layer, constants, pixels)
+        isa, matrix = current_isa(), scipy.sparse.coo_array(words)
+        self.tiles, self.widest = self.planes, isa.sparse_vectors // self.arithmetic.pack
+        self.rows, depth = matrix.shape
+        strip_bytes = ceil_div(self.vectors, self.strips) * self.lanes * 4
+        wanted = ceil_div(depth * strip_bytes, isa.l1_bytes * 3 // 4)
+        self.blocks = max(1, min(wanted, matrix.nnz // (self.rows * _NONZEROS_PER_BLOCK)))
+        column = matrix.col.astype(np.int64)
+        group = column * self.blocks // depth * self.rows + matrix.row
+        order = np.lexsort((column, group))
+        self.starts = constants.add(
+            np.searchsorted(group[order], np.arange(self.blocks * self.rows + 1))
+        )
+        offsets = (column[order] * source_pitch).astype(np.int32)
+        self.entries = constants.add(np.stack([offsets, matrix.data[order].view(np.int32)], axis=1))
+
+    def strip(
+        self,
+        k: Kernel,
+        source: View,
+        to: Destination,
+        pixel: Expr,
+        vectors: int,
+        first: Expr,
+        stop: Expr,
+    ) -> None:
+        pack, lanes, dtype = self.arithmetic.pack, self.lanes, self.arithmetic.dtype
+        partial = (
+            k.scratch([self.rows, vectors * lanes], dtype, "partial") if self.blocks > 1 else None
+        )
+
+        def channel_sums(block: Expr, row: Expr) -> list[Cell]:
+            initial = k.let(self.epilogue.initial(row, lanes))
+            totals = [k.cell(initial) for _ in range(vectors)]
+            if partial:
+                with k.when(block > 0):
+                    for v, total in enumerate(totals):
+                        total.value = partial.load((row, v * lanes), lanes)
+            sparse_row(
+                k,
+                totals,
+                *(as_index(self.starts[block * self.rows + row + end]) for end in (0, 1)),
+                lambda entry: [
+                    (
+                        as_index(self.entries[2 * entry]),
+                        self.entries.load(2 * entry + 1, dtype=dtype),
+                    )
+                ],
+                lambda offset, v: source.load(0, pixel + offset + v * lanes, lanes),
+                self.arithmetic.mac,
+            )
+            return totals
+
+        with k.loop(self.blocks) as block, k.loop(first, stop) as plane:
+            channels = [channel_sums(block, plane * pack + part) for part in range(pack)]
+
+            def finish() -> None:
+                for v, sums in enumerate(zip(*channels, strict=True)):
+                    to.store(
+                        k, self.epilogue, plane, pixel + v * lanes, [total.value for total in sums]
+                    )
+
+            def carry() -> None:
+                assert partial
+                for part, v in itertools.product(range(pack), range(vectors)):
+                    partial[plane * pack + part, v * lanes] = channels[part][v].value
+
+            k.branch(block == self.blocks - 1 if partial else True, finish, carry)

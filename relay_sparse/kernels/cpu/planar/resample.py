@@ -1,0 +1,121 @@
+"""Channel-major kernels without weights: elementwise steps, resize, depth to space and the mean."""
+
+from collections.abc import Callable
+
+import numpy as np
+from tvm import te
+
+from ... import reducers
+from ...builder import Kernel
+from ...layers import Layer
+from ...scalars import Expr, as_index, ceil_div, shuffle, splat
+from ..constants import Constants
+from ..epilogue import Epilogue
+from ..isa import current_isa
+from .block import Body, Tensors
+from .layout import MARGIN, Destination, Planes, View, window_lanes
+
+_MAX_RESIZE_TILES = 64  # each is a copy of the code
+
+
+def _by_plane(layer: Layer, plane_body: Callable[[Kernel, View, Destination, Expr], None]) -> Body:
+    image = layer.output
+
+    def body(k: Kernel, source: View, out: View, tensors: Tensors) -> None:
+        def plane(task: Expr) -> None:
+            number = k.let(task // image.channels)
+            plane_body(
+                k,
+                source.of_image(number),
+                Destination(out.of_image(number), number, tensors),
+                k.let(task % image.channels),
+            )
+
+        tasks = source.batch * image.channels
+        k.each(tasks, tasks * image.pixels, plane)
+
+    return body
+
+
+def elementwise_kernel(layer: Layer, constants: Constants) -> Body:
+    epilogue, lanes = Epilogue(layer, constants), current_isa().lanes
+
+    def plane_body(k: Kernel, source: View, to: Destination, plane: Expr) -> None:
+        with k.loop(ceil_div(layer.output.pixels, lanes)) as vector:
+            to.store(
+                k,
+                epilogue,
+                plane,
+                vector * lanes,
+                [k.let(source.load(plane, vector * lanes, lanes))],
+            )
+
+    return _by_plane(layer, plane_body)
+
+
+def resize_fits(layer: Layer) -> bool:
+    """Enlarging, where one vector of output needs few neighbouring inputs."""
+    width = layer.output.width
+    return layer.input.width <= width <= _MAX_RESIZE_TILES * window_lanes(width)
+
+
+def resize_kernel(layer: Layer, constants: Constants) -> Body:
+    epilogue, width, source_width = (
+        Epilogue(layer, constants),
+        layer.output.width,
+        layer.input.width,
+    )
+    lanes = window_lanes(width)
+    (above, below, down), (left, right, across) = (
+        (np.floor(at).astype(int), np.ceil(at).astype(int), at - np.floor(at))
+        for at in layer.coordinates
+    )
+    row_starts = constants.add(np.stack([above, below], axis=1) * source_width)
+    row_weights = constants.add(down)
+    firsts = np.minimum(np.arange(0, width, lanes), max(width - lanes, 0))
+    tiles = np.minimum(firsts[:, None] + np.arange(lanes), width - 1)
+    column_weights = constants.add(across[tiles])
+
+    def blend(a: Expr, b: Expr, weight: Expr) -> Expr:
+        return (b - a) * weight + a
+
+    def plane_body(k: Kernel, source: View, to: Destination, plane: Expr) -> None:
+        with k.loop(layer.output.height) as y:
+            starts = [k.let(as_index(row_starts[2 * y + end])) for end in (0, 1)]
+            for number, columns in enumerate(tiles):
+                origin = int(left[columns[0]])
+                reach = lanes if right[columns[-1]] - origin < lanes else 2 * lanes
+                rows = [k.let(source.load(plane, start + origin, reach)) for start in starts]
+                mixed = k.let(blend(rows[0], rows[1], splat(row_weights[y], reach)))
+                a, b = (
+                    k.let(shuffle([mixed], (side[columns] - origin).tolist()))
+                    for side in (left, right)
+                )
+                value = k.let(blend(a, b, column_weights.load(number * lanes, lanes)))
+                to.store(k, epilogue, plane, y * width + int(columns[0]), [value])
+
+    return _by_plane(layer, plane_body)
+
+
+def depth_to_space_kernel(layer: Layer, _constants: Constants) -> Body:
+    (tall, wide), before, after = layer.window.size, layer.input, layer.output
+
+    def plane_body(k: Kernel, source: View, to: Destination, plane: Expr) -> None:
+        with k.loop(before.height) as y, k.loop(tall) as dy, k.loop(before.width) as x:
+            for dx in range(wide):
+                value = source.load((dy * wide + dx) * after.channels + plane, y * before.width + x)
+                to.view.store(plane, (y * tall + dy) * after.width + x * wide + dx, value)
+
+    return _by_plane(layer, plane_body)
+
+
+def global_mean(words: te.Tensor, planes: Planes, batch: Expr) -> te.Tensor:
+    """[batch, channels]; the pipeline's reduction schedule writes the loops."""
+    pixel, pixels = te.reduce_axis((0, as_index(planes.image.pixels)), "pixel"), planes.image.pixels
+
+    def total(image: Expr, plane: Expr) -> Expr:
+        position = MARGIN + (image * planes.count + plane) * planes.pitch + pixel.var
+        return reducers.SUM.reduce([words[position]], [pixel])[0]
+
+    totals = te.compute((batch, planes.count), total, name="total")
+    return te.compute(totals.shape, lambda *at: totals[at] / float(pixels), name="mean")

@@ -1,0 +1,225 @@
+"""Choose a layout and a kernel for each layer on the CPU, and group layers into blocks.
+
+Convolutions run channel-major, and so does whatever follows one and can. Dense matrix products stay
+row-major. A tensor is converted only where the two kinds meet.
+"""
+
+from dataclasses import astuple, replace
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from ..kernels.cpu.arithmetic import arithmetic_of
+from ..kernels.cpu.isa import current_isa
+from ..kernels.cpu.planar import resample, window
+from ..kernels.cpu.planar.block import Block
+from ..kernels.cpu.planar.layout import input_planes, output_planes
+from ..kernels.layers import Image, Kind, Layer, Var, Window
+from ..kernels.scalars import estimate, static
+from . import row_major
+from .channel_major import Regions
+from .graph import Graph, Replacement, rewrite
+from .layers import find_layers
+from .origins import Origins
+
+# With fewer rows than this, a sparse product gathers inputs instead of broadcasting weights.
+_MIN_SPARSE_ROWS = 3
+# Offsets within one image are 32-bit.
+_MAX_IMAGE_WORDS = 1 << 30
+
+
+def lower_layers(mod: tvm.IRModule, origins: Origins, threads: int) -> tvm.IRModule:
+    return rewrite(mod, lambda graph: _Planner(graph, origins, threads).plan())
+
+
+class _Planner:
+    def __init__(self, graph: Graph, origins: Origins, threads: int) -> None:
+        self.graph, self.origins, self.threads = graph, origins, threads
+        self.sparse: set[Var] = set()  # by anchor
+        self.private: set[Var] = set()  # results that exist only channel-major
+        self.regions = Regions(origins, lambda layer: layer.anchor in self.sparse)
+
+    def plan(self) -> dict[Var, Replacement]:
+        layers = self._resize_last([_lying_down(layer) for layer in find_layers(self.graph)])
+        windowed = {
+            layer.source
+            for layer in layers
+            if not layer.window.is_pointwise and layer.weights is not None
+        }
+        replacements = row_major.batched_products(self.graph)
+        planar: dict[Var, Layer] = {}
+        for layer in layers:
+            if layer.kind in (Kind.CONV, Kind.MATMUL) and self._choose_sparse(layer):
+                self.sparse.add(layer.anchor)
+            follows = any(
+                var in planar and planar[var].kind != Kind.GLOBAL_MEAN
+                for var in (layer.source, *layer.operands)
+            )
+            if self._runs_channel_major(layer, follows, layer.result in windowed):
+                planar[layer.result] = layer
+            elif row_major.takes(layer):
+                replacements |= row_major.lower(layer, layer.anchor in self.sparse)
+            elif layer.anchor in self.origins.choices:
+                self.origins.choose(
+                    layer.anchor, "dense", "no tuned kernel has this shape", layer.density
+                )
+        blocks = {block.layers[-1].result: (block, rows) for block, rows in self._group(planar)}
+        for result, (block, _) in blocks.items():
+            source = block.layers[0].source
+            needed = [source, result] if source in self.private else [result]
+            replacements[result] = self.regions.lower([blocks[var] for var in needed])
+        return replacements
+
+    def _choose_sparse(self, layer: Layer) -> bool:
+        isa, density = current_isa(), layer.density
+        gathers = estimate(layer.output.pixels) < _MIN_SPARSE_ROWS
+        limit = isa.gather_below if gathers else isa.sparse_below
+        units, share = "weights", density
+        if layer.quantization and not gathers:
+            units, share = (
+                "weight pairs",
+                float(np.mean(arithmetic_of(layer).words(layer.weights) != 0)),
+            )
+        if layer.is_stored_sparse:
+            is_sparse, reason = True, "the weights are stored sparse"
+        elif row_major.takes(layer) and not layer.window.is_pointwise:
+            is_sparse, reason = False, "the window covers the whole input"
+        else:
+            is_sparse = share < limit
+            reason = f"{share:.0%} of {units} are nonzero; skipping zeros wins below {limit:.0%}"
+        self.origins.choose(layer.anchor, "sparse" if is_sparse else "dense", reason, density)
+        return is_sparse
+
+    def _runs_channel_major(self, layer: Layer, follows: bool, feeds_window: bool) -> bool:
+        if static(layer.output.pixels) is None or not _is_small_enough(layer):
+            return False
+        if layer.result in self.private:
+            return True
+        is_sparse = layer.anchor in self.sparse and layer.output.pixels >= _MIN_SPARSE_ROWS
+        if layer.kind == Kind.MATMUL:
+            return is_sparse and not layer.quantization
+        if layer.kind == Kind.CONV:
+            if not row_major.takes(layer):
+                return window.fits(layer)
+            return layer.output.pixels > 1 and (is_sparse or follows or feeds_window)
+        if layer.kind == Kind.DEPTHWISE:
+            is_multiplied = layer.output.channels != layer.input.channels
+            return window.fits(layer) and not (is_multiplied and layer.quantization)
+        if layer.kind == Kind.RESIZE:
+            return follows and resample.resize_fits(layer)
+        return follows and (layer.kind != Kind.MAX_POOL or window.fits(layer))
+
+    def _only_feeds(self, producer: Layer, consumer: Layer) -> bool:
+        """Whether nothing else reads `producer`'s result, be it through padding."""
+        user = self.graph.sole_user(producer.result)
+        return user is not None and any(
+            consumer.anchor.same_as(var) for var in (user, self.graph.sole_user(user))
+        )
+
+    def _resize_last(self, layers: list[Layer]) -> list[Layer]:
+        """Enlarging commutes with a 1x1 convolution, which is cheaper on the smaller image."""
+        resizes = {
+            layer.result: layer for layer in layers if layer.kind == Kind.RESIZE and not layer.steps
+        }
+        swapped: dict[Layer, list[Layer]] = {}
+        for layer in layers:
+            resize = resizes.get(layer.source)
+            if not (resize and layer.kind == Kind.CONV and layer.window.is_pointwise):
+                continue
+            small = replace(resize.input, channels=layer.output.channels)
+            is_worthwhile = resample.resize_fits(resize) and 1 < small.pixels < layer.output.pixels
+            if is_worthwhile and self._only_feeds(resize, layer) and _is_small_enough(layer):
+                middle = relax.Var("before_resize")
+                self.private.add(middle)
+                swapped[resize] = []
+                swapped[layer] = [
+                    replace(
+                        layer,
+                        source=resize.source,
+                        result=middle,
+                        input=resize.input,
+                        output=small,
+                        steps=(),
+                    ),
+                    replace(
+                        resize,
+                        source=middle,
+                        result=layer.result,
+                        input=small,
+                        output=layer.output,
+                        steps=layer.steps,
+                    ),
+                ]
+        return [new for layer in layers for new in swapped.get(layer, [layer])]
+
+    def _group(self, planar: dict[Var, Layer]) -> list[tuple[Block, int | None]]:
+        """Each layer in a block, with the rows of its bands if it has any."""
+        readers = {layer.source: layer for layer in planar.values()}
+        grouped: set[Layer] = set()
+        blocks = []
+
+        def joins(
+            candidate: Layer | None, producer: Layer | None, consumer: Layer | None
+        ) -> Layer | None:
+            if not (candidate and producer and consumer) or candidate in grouped:
+                return None
+            is_pointwise = candidate.kind == Kind.CONV and candidate.window.is_pointwise
+            made, read = output_planes(producer), input_planes(consumer)
+            agrees = made.zero_point == read.zero_point and made.image.width == read.image.width
+            return (
+                candidate
+                if is_pointwise and agrees and self._only_feeds(producer, consumer)
+                else None
+            )
+
+        for layer in planar.values():
+            before, after = planar.get(layer.source), readers.get(layer.result)
+            if layer.kind == Kind.DEPTHWISE:
+                block = Block(joins(before, before, layer), layer, joins(after, layer, after))
+            elif layer.kind == Kind.CONV and not layer.window.is_pointwise:
+                block = Block(None, layer, layer)
+            else:
+                continue
+            if (block.expand or block.project) and (rows := block.band_rows(self.threads)):
+                blocks.append((block, rows))
+                grouped.update(block.layers)
+        return [
+            *blocks,
+            *(
+                (Block(None, layer, None), None)
+                for layer in planar.values()
+                if layer not in grouped
+            ),
+        ]
+
+
+def _is_small_enough(layer: Layer) -> bool:
+    images = (layer.input, layer.output)
+    return (
+        max(image.pixels * image.channels for image in images) * layer.window.taps
+        <= _MAX_IMAGE_WORDS
+    )
+
+
+def _lying_down(layer: Layer) -> Layer:
+    """A column of pixels is the same memory as a row of them, and rows are what vectors walk."""
+    size, strides, dilation, padding = astuple(layer.window)
+    is_column = (static(layer.input.width), static(layer.output.width), size[1], padding[1]) == (
+        1,
+        1,
+        1,
+        0,
+    )
+    if not is_column or layer.kind not in (Kind.CONV, Kind.DEPTHWISE, Kind.MAX_POOL):
+        return layer
+
+    def turned(image: Image) -> Image:
+        return replace(image, height=1, width=image.height)
+
+    turned_window = Window(
+        size[::-1], (1, strides[0]), dilation[::-1], (0, padding[0], 0, padding[2])
+    )
+    return replace(
+        layer, input=turned(layer.input), output=turned(layer.output), window=turned_window
+    )

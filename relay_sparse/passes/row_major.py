@@ -1,0 +1,131 @@
+"""Emit the calls for products that run on row-major tensors as they are."""
+
+import numpy as np
+import scipy.sparse
+from tvm import relax, te
+
+from ..kernels.builder import Array, Kernel
+from ..kernels.cpu import matmul
+from ..kernels.cpu.arithmetic import PAIRS
+from ..kernels.cpu.constants import Constants
+from ..kernels.layers import Kind, Layer, Var
+from ..kernels.scalars import Expr, ceil_div, estimate, product, smaller, static
+from ..ops.csr import sparse_dense
+from .calls import call_kernel
+from .epilogues import extents_of
+from .graph import Graph, Replacement, dtype_name
+
+_BLOCK_WIDTHS = (16, 8, 4)
+_BLOCK_FILL = 1.25  # blocks may store this many values per nonzero
+
+
+def takes(layer: Layer) -> bool:
+    """Whether the layer is a plain product of its source's rows and a weight matrix."""
+    if layer.kind != Kind.CONV:
+        return layer.kind == Kind.MATMUL
+    window, image = layer.window, layer.input
+    covers_input = window.size == (image.height, image.width) and not any(window.padding)
+    is_narrow = any(
+        step.tensor_image and step.tensor_image.channels != layer.output.channels
+        for step in layer.steps
+    )
+    return (window.is_pointwise or covers_input) and not (layer.quantization or is_narrow)
+
+
+def lower(layer: Layer, is_sparse: bool) -> dict[Var, Replacement]:
+    """Nothing where the layer's own operators, scheduled as a reduction, serve as well."""
+    if not takes(layer) or layer.is_stored_sparse:
+        return {}
+    if is_sparse:
+        return {layer.anchor: lambda builder: _sparse_product(builder, layer)}
+    # With one row the weights' bytes are the cost, and pairs would double them.
+    is_memory_bound = layer.quantization and estimate(layer.output.pixels) == 1
+    if layer.output.channels < matmul.MIN_COLUMNS or is_memory_bound:
+        return {}
+    return {layer.result: lambda builder: _dense_product(builder, layer)}
+
+
+def _dense_product(builder: relax.BlockBuilder, layer: Layer) -> relax.Expr:
+    constants, operands = Constants(), list(dict.fromkeys(layer.operands))
+    kernel = matmul.layer_kernel(layer, constants)
+
+    def body(k: Kernel, words: Array, source: Array, *rest: Array) -> None:
+        constants.array = words
+        kernel(k, source, rest[-1], dict(zip(operands, rest[:-1], strict=True)))
+
+    source = layer.source
+    if layer.quantization:
+        source = builder.emit_te(_as_pairs, source, layer.quantization.input_zero_point)
+    inputs = [relax.const(constants.packed()), source, *operands]
+    return call_kernel(
+        builder, "dense", inputs, _extents(layer.result), dtype_name(layer.result), body
+    )
+
+
+def _as_pairs(data: te.Tensor, zero_point: int) -> te.Tensor:
+    rows, depth = data.shape
+
+    def pair(row: Expr, word: Expr) -> Expr:
+        return PAIRS.join(
+            [
+                data[row, smaller(2 * word + part, depth - 1)].astype("int32") - zero_point
+                for part in (0, 1)
+            ]
+        )
+
+    return te.compute((rows, ceil_div(depth, 2)), pair, name="pairs")
+
+
+def _sparse_product(builder: relax.BlockBuilder, layer: Layer) -> relax.Expr:
+    extents = _extents(layer.source)
+    rows = builder.emit(relax.op.reshape(layer.source, [product(extents[:-1]), extents[-1]]))
+    weights = layer.weights
+    if layer.quantization:
+        centre = relax.const(layer.quantization.input_zero_point, "int32")
+        rows, weights = (
+            builder.emit(relax.op.astype(rows, "int32") - centre),
+            weights.astype(np.int32),
+        )
+    return relax.op.reshape(
+        builder.emit(sparse_dense(rows, _compressed(weights))), _extents(layer.anchor)
+    )
+
+
+def _compressed(weights: np.ndarray) -> scipy.sparse.csr_array | scipy.sparse.bsr_array:
+    """In blocks where the nonzeros come in runs, since a block is one vector load."""
+    nonzero = weights != 0
+    for width in _BLOCK_WIDTHS:
+        if (
+            weights.shape[1] % width == 0
+            and nonzero.reshape(-1, width).any(axis=1).sum() * width <= nonzero.sum() * _BLOCK_FILL
+        ):
+            return scipy.sparse.bsr_array(weights, blocksize=(1, width))
+    return scipy.sparse.csr_array(weights)
+
+
+def batched_products(graph: Graph) -> dict[Var, Replacement]:
+    """Every float32 product that the dense tile suits; a layer's own kernel takes precedence."""
+
+    def replacement(var: Var) -> Replacement:
+        return lambda builder: builder.call_te(
+            matmul.batched_matmul, *graph.values[var].args, relax.ShapeExpr(_extents(var))
+        )
+
+    def suits(var: Var) -> bool:
+        tensors = [*graph.values[var].args, var]
+        if any(dtype_name(x) != "float32" or len(extents_of(x) or ()) < 2 for x in tensors):
+            return False
+        *_, rows, columns = _extents(var)
+        return (static(columns) or 0) >= matmul.MIN_COLUMNS and estimate(rows) > 1
+
+    return {
+        var: replacement(var)
+        for var in graph.values
+        if graph.op_name(var) == "matmul" and suits(var)
+    }
+
+
+def _extents(value: relax.Expr) -> list[Expr]:
+    extents = extents_of(value)
+    assert extents is not None
+    return extents
