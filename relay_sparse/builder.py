@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tvm
@@ -10,7 +10,7 @@ from tvm import relax
 from tvm.runtime import Tensor
 from tvm.target import Target
 
-from .describe import make_manifest, with_manifest
+from .describe import make_manifest, model_description, with_manifest
 from .expr import as_module
 from .passes.pipeline import KernelReport, compile_module
 from .runtime.arrays import checked
@@ -57,6 +57,11 @@ class BuiltLibrary(Library):
             )
 
     # Relay's factory comes apart into a graph, a library and weights. Here all are one object.
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if name == "debug_create":
+            return lambda module_name, device: self[module_name](device)
+        return self.get_graph_json if name == "get_graph_json" else super().__getitem__(name)
 
     def get_lib(self) -> "BuiltLibrary":
         return self
@@ -112,8 +117,10 @@ def _bind(
     main = mod["main"]
     manifest = make_manifest(main, target, None)
     specs = (*manifest.inputs, *manifest.states, *manifest.weights)
+    # Of an imported model, only the weights: its inputs and states are part of its description.
+    first = len(specs) - len(manifest.weights) if model_description(main) else 0
     values = {}
-    for parameter, spec in zip(main.params, specs, strict=True):
+    for parameter, spec in list(zip(main.params, specs, strict=True))[first:]:
         if parameter.name in params:
             value = checked(params[parameter.name], spec, parameter.name)
             # A copy, so that the library does not change with the caller's array.

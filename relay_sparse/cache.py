@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import platformdirs
 import tvm
 import tvm_ffi
@@ -43,7 +44,7 @@ def entry_for(model: bytes, options: dict[str, Any]) -> Path:
     description = {
         "model": hashlib.sha256(model).hexdigest(),
         "options": options,
-        "tvm": [tvm.__version__, tvm_ffi.__version__],
+        "versions": [tvm.__version__, tvm_ffi.__version__, np.__version__],
         "source": _source_digest(),
         "cuda": {name: value for name, value in os.environ.items() if name.startswith("TVM_CUDA_")},
     }

@@ -20,8 +20,9 @@ from tvm.support import cc
 from . import cache as build_cache
 from .errors import InvalidModelError
 from .runtime.files import PathLike, replacing
-from .runtime.library import ELF_MAGIC, Library, check_elf, load_module, require_device
+from .runtime.library import ELF_MAGIC, Library, check_elf, load_module, require_cpu, require_device
 from .runtime.model import CompiledModel
+from .targets import architecture, cpu_features, resolve_target
 
 if TYPE_CHECKING:
     from .builder import BuiltLibrary
@@ -62,10 +63,10 @@ def compile(
         if chosen != BuildOptions(threads=chosen.threads):
             raise ValueError(f"{model} is already compiled, so only its threads can be chosen")
         return CompiledModel(load_module(model), device, chosen.threads)
-    require_target_device(target, device)
     entry = _cache_entry(model, chosen) if cache else None
     library = _load_entry(entry) if entry else None
     if library is None:
+        require_runnable(target, device)
         library = built = build_model(model, chosen, on_stage)
         if entry and _store(built, entry, on_stage):
             # The file's code is ready to run, and holds no copy of the source and its weights.
@@ -84,8 +85,6 @@ def export(
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> None:
     """Compile a TFLite model to a file, which need not be able to run on this machine."""
-    from .targets import architecture, resolve_target
-
     target = resolve_target(options.target)
     is_archive = Path(path).suffix == ".tar"
     linker = cross_compiler or cc.get_cc()
@@ -108,7 +107,11 @@ def export(
         if copied:
             return
     on_stage("Linking")
-    library.export_library(path, **({} if is_archive else {"cc": linker}))
+    try:
+        library.export_library(path, **({} if is_archive else {"cc": linker}))
+    except RuntimeError as error:
+        distinct_lines = dict.fromkeys(str(error).splitlines())
+        raise OSError(f"{linker} could not link the library: {' '.join(distinct_lines)}") from error
 
 
 def build_model(
@@ -130,11 +133,11 @@ def build_model(
     return build(mod, options.target, params=params, threads=options.threads)
 
 
-def require_target_device(target: Any, device: Device | None = None) -> None:
-    """Say that a GPU is absent before the build, not after it."""
-    from .targets import resolve_target
-
-    require_device(device or tvm.device_from_target(resolve_target(target)))
+def require_runnable(target: Any, device: Device | None = None) -> None:
+    """Say that a GPU or a CPU feature is absent before the build, not after it."""
+    resolved = resolve_target(target)
+    require_device(device or tvm.device_from_target(resolved))
+    require_cpu(architecture(resolved.host or resolved), cpu_features(resolved))
 
 
 def is_library(model: Any) -> bool:
@@ -156,8 +159,6 @@ def model_bytes(model: Any) -> bytes:
 
 def _cache_entry(model: Any, options: BuildOptions) -> Path | None:
     """None for a build that depends on something that no key can describe."""
-    from .targets import resolve_target
-
     target = resolve_target(options.target)
     context = tvm.transform.PassContext.current()
     frontends = sys.modules.get(_FRONTENDS)

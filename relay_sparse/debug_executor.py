@@ -2,11 +2,9 @@
 
 import contextlib
 import json
-import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +14,12 @@ from tvm.runtime.module import BenchmarkResult
 
 from .builder import BuiltLibrary
 from .probes import Probe, SourceMap
+from .runtime.debug_result import DebugResult, Node
+from .runtime.executor import Executor
 from .runtime.files import PathLike, replacing
 from .runtime.graph_executor import GraphModule, copy_out
 from .runtime.manifest import describe
-from .runtime.profile import KernelTime, Report
+from .runtime.profile import Report
 from .runtime.trace import KernelCall, traced
 
 __all__ = ["GraphModuleDebug", "Report", "create"]
@@ -29,60 +29,6 @@ TENSOR_FILE = "output_tensors.params"
 TRACE_FILE = "_tvmdbg_execution_trace.json"
 
 
-@dataclass
-class Node:
-    """An input or a kernel call. `inputs` holds a node's index and one of its outputs."""
-
-    name: str
-    kernel: str | None
-    shapes: list[str]
-    inputs: list[tuple[int, int]] = field(default_factory=list)
-    operators: str = ""
-    method: str = ""
-    seconds: list[float] = field(default_factory=list)
-    tensors: list[Tensor] = field(default_factory=list)
-
-
-@dataclass
-class DebugResult:
-    """What the latest `run` saw. Kernels' tensors are in the layouts that the kernels use."""
-
-    nodes: list[Node] = field(default_factory=list)
-
-    def get_graph_nodes(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "op": node.kernel or "param",
-                "name": node.name,
-                "inputs": [self.nodes[source].name for source, _ in node.inputs],
-                "attrs": {"operators": node.operators, "outputs": node.shapes},
-            }
-            for node in self.nodes
-        ]
-
-    def get_output_tensors(self) -> dict[str, Tensor]:
-        return {
-            f"{node.name}____topo-index:{index}____output-num:{number}": tensor
-            for index, node in enumerate(self.nodes)
-            for number, tensor in enumerate(node.tensors)
-        }
-
-    def report(self) -> Report:
-        return Report(
-            [
-                KernelTime(
-                    node.kernel,
-                    statistics.median(node.seconds) * 1e6,
-                    node.operators,
-                    node.method,
-                    " ".join(node.shapes),
-                )
-                for node in self.nodes
-                if node.kernel
-            ]
-        )
-
-
 class GraphModuleDebug(GraphModule):
     """Its nodes are the inputs, then the kernel calls in the order that they run.
 
@@ -90,17 +36,29 @@ class GraphModuleDebug(GraphModule):
     """
 
     def __init__(
-        self, library: BuiltLibrary, device: Device | None, dump_root: PathLike | None
+        self,
+        module: Executor,
+        device: list[Device] | None = None,
+        graph_json_str: str | None = None,
+        dump_root: PathLike | None = None,
     ) -> None:
-        if not isinstance(library, BuiltLibrary):
+        """`module` knows its device and its graph, so those two arguments are not read."""
+        super().__init__(module)
+        if not isinstance(module.library, BuiltLibrary):
             raise TypeError("debugging needs what build() returned: an exported file has no source")
-        super().__init__(library.instantiate(device))
-        self.debug_datum = DebugResult()
-        self._library = library
-        self._source = SourceMap(library.ir_mod["main"])
+        self._library = module.library
+        self._source = SourceMap(module.library.ir_mod["main"])
         self._probe: Probe | None = None
         self._dump_root = None if dump_root is None else Path(dump_root)
         self._made: list[Path] = []
+        # Until a run shows the shapes and the edges, there are only the names.
+        calls: Counter[str] = Counter()
+        self.debug_datum = DebugResult(
+            [Node(name, None) for name in module.input_names.keys]
+            + [self._kernel_node(kernel.name, calls) for kernel in module.library.kernels]
+        )
+        if dump_root is not None:
+            self._dump_graph()
 
     def run(
         self,
@@ -114,7 +72,7 @@ class GraphModuleDebug(GraphModule):
         **inputs: Any,
     ) -> None:
         """Run the model, time each kernel, print the table and write the dumps."""
-        self.set_input(None, None, **inputs)
+        self._assign(self.module.set_input, None, None, inputs)
         timed = self._timed_nodes(
             number=number,
             repeat=repeat,
@@ -126,13 +84,15 @@ class GraphModuleDebug(GraphModule):
         self.debug_datum = DebugResult(self._nodes(super().run, keep_tensors=True))
         for node, measured in zip(self.debug_datum.nodes, timed, strict=True):
             node.seconds = measured.seconds
-        self._dump()
-        print(self.debug_datum.report().table(sort=sort_by_time, aggregate=False))
+        self._dump_graph()
+        self._dump(TRACE_FILE, self.debug_datum.report().chrome_trace().encode())
+        self._dump(TENSOR_FILE, tvm.runtime.save_param_dict(self.debug_datum.get_output_tensors()))
+        print(self.debug_datum.table(sort_by_time))
 
     def profile(self, collectors: None = None, **inputs: Any) -> Report:
         if collectors:
             raise NotImplementedError("this TVM has no metric collectors; only time is measured")
-        self.set_input(None, None, **inputs)
+        self._assign(self.module.set_input, None, None, inputs)
         return DebugResult(self._timed_nodes(number=1, repeat=5, min_repeat_ms=1)).report()
 
     def run_individual(
@@ -180,23 +140,20 @@ class GraphModuleDebug(GraphModule):
         if self._dump_root is None:
             self._dump_root = Path(tempfile.mkdtemp(prefix="tvmdbg_"))
             self._made.append(self._dump_root)
-        return (
-            self._dump_root / f"_tvmdbg_device_{str(self.module.device).upper().replace(':', '_')}"
-        )
+        device = str(self.module.device).upper().replace(":", "_")
+        return self._dump_root / f"_tvmdbg_device_{device}"
 
-    def _dump(self) -> None:
-        result, folder = self.debug_datum, self.dump_path
-        contents = {
-            GRAPH_FILE: json.dumps({"nodes": result.get_graph_nodes()}, indent=2).encode(),
-            TRACE_FILE: result.report().chrome_trace().encode(),
-            TENSOR_FILE: tvm.runtime.save_param_dict(result.get_output_tensors()),
-        }
-        self._made += [path for path in reversed((folder, *folder.parents)) if not path.exists()]
-        for name, content in contents.items():
-            with replacing(folder / name) as scratch:
-                scratch.write_bytes(content)
-            if folder / name not in self._made:
-                self._made.append(folder / name)
+    def _dump_graph(self) -> None:
+        graph = {"nodes": self.debug_datum.get_graph_nodes()}
+        self._dump(GRAPH_FILE, json.dumps(graph, indent=2).encode())
+
+    def _dump(self, name: str, content: bytes) -> None:
+        path = self.dump_path / name
+        self._made += [folder for folder in reversed(path.parents) if not folder.exists()]
+        with replacing(path) as scratch:
+            scratch.write_bytes(content)
+        if path not in self._made:
+            self._made.append(path)
 
     def _read_variable(self, variable: str) -> Tensor:
         arguments, device = self.module.replay_arguments(), self.module.device
@@ -234,31 +191,36 @@ class GraphModuleDebug(GraphModule):
         writers: dict[int, tuple[int, int]] = {}
         calls: Counter[str] = Counter()
 
-        def add(name: str, kernel: str | None, outputs: list[Tensor]) -> Node:
+        def add(node: Node, outputs: list[Tensor]) -> None:
             writers.update({tensor.data_ptr(): (len(nodes), i) for i, tensor in enumerate(outputs)})
-            nodes.append(Node(name, kernel, [describe(t.dtype, t.shape) for t in outputs]))
+            node.shapes = [describe(tensor.dtype, tensor.shape) for tensor in outputs]
             if keep_tensors:
-                nodes[-1].tensors = [tensor.copyto(tvm.cpu()) for tensor in outputs]
-            return nodes[-1]
+                node.tensors = [tensor.copyto(tvm.cpu()) for tensor in outputs]
+            nodes.append(node)
 
         def observe(call: KernelCall) -> None:
-            earlier = calls[call.name]
-            calls[call.name] += 1
-            inputs = [writers[t.data_ptr()] for t in call.inputs if t.data_ptr() in writers]
-            node = add(f"{call.name}#{earlier}" if earlier else call.name, call.name, call.outputs)
-            node.inputs = inputs
-            if reports := [kernel for kernel in self._library.kernels if kernel.name == call.name]:
-                report = reports[earlier % len(reports)]
-                node.operators = self._source.label(report.variables)
-                node.method = ", ".join(dict.fromkeys(layer.method for layer in report.layers))
+            node = self._kernel_node(call.name, calls)
+            node.inputs = [writers[t.data_ptr()] for t in call.inputs if t.data_ptr() in writers]
+            add(node, call.outputs)
             node.seconds = measure(len(nodes) - 1, call)
 
         self.module.require_inputs()
         for slot, name in enumerate(self.module.input_names.keys):
-            add(name, None, [self.module.get_input(slot)])
+            add(Node(name, None), [self.module.get_input(slot)])
         with traced(self.module, observe):
             run()
         return nodes
+
+    def _kernel_node(self, kernel: str, calls: Counter[str]) -> Node:
+        """The node of the next call to `kernel`, which `calls` counts."""
+        earlier = calls[kernel]
+        calls[kernel] += 1
+        node = Node(f"{kernel}#{earlier}" if earlier else kernel, kernel)
+        if reports := [report for report in self._library.kernels if report.name == kernel]:
+            report = reports[earlier % len(reports)]
+            node.operators = self._source.label(report.variables)
+            node.method = ", ".join(dict.fromkeys(layer.method for layer in report.layers))
+        return node
 
 
 def _node_at(nodes: list[Node], index: int) -> Node:
@@ -274,4 +236,5 @@ def create(
     dump_root: PathLike | None = None,
 ) -> GraphModuleDebug:
     """The graph is part of the library here, so `graph_json_str` is not read."""
-    return GraphModuleDebug(libmod, device[0] if isinstance(device, list) else device, dump_root)
+    module = libmod.instantiate(device[0] if isinstance(device, list) else device)
+    return GraphModuleDebug(module, dump_root=dump_root)

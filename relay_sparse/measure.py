@@ -14,6 +14,7 @@ from . import compiler, isolation
 from .frontends.reader import read_model
 from .runtime.array_files import inputs_for
 from .runtime.files import PathLike
+from .runtime.noise import without_lines
 from .testing import litert
 from .testing.compare import compare
 from .testing.conformance import DEFAULT_TOLERANCE
@@ -61,7 +62,7 @@ def bench(
         if compiler.is_library(model):
             ours = compiler.compile(model, **vars(options))
         else:
-            compiler.require_target_device(options.target)
+            compiler.require_runnable(options.target)
             library = Path(folder, "model.so")
             compiler.export(model, library, options, cache=cache, on_stage=on_stage)
             ours = compiler.compile(library)
@@ -78,7 +79,8 @@ def bench(
             settings = (model, options.signature, [array.shape for array in arrays], ours.threads)
             try:
                 peer = _load_litert(*settings)
-                note = _disagreement(outputs, peer(*arrays))
+                with without_lines(litert.LOG_MARKER):
+                    note = _disagreement(outputs, peer(*arrays))
                 runners[LITERT], loaders[LITERT] = peer, (_load_litert, *settings)
             except (RuntimeError, ValueError) as error:
                 note = f"LiteRT cannot run the model: {error}"

@@ -6,6 +6,7 @@ import tvm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import relay_sparse as relay
+from models.builder import ModelBuilder
 from relay_sparse import debug_executor
 from tests import tflite_samples as samples
 from tests.runtime import samples as expressions
@@ -76,12 +77,35 @@ def test_run_prints_and_dumps_and_exit_deletes_only_its_own_files(library, tmp_p
 def test_every_operator_labels_a_timed_kernel(library):
     module = debugger(library)
     calls = module.profile(x=X).calls
-    assert " ".join(call.operators for call in calls) == "FULLY_CONNECTED#0 ABS#1 NEG#2"
+    labels = " ".join(call.operators for call in calls).split()
+    assert labels == ["FULLY_CONNECTED#0", "ABS#1", "NEG#2"]
     assert all(call.microseconds > 0 for call in calls)
     times = module.run_individual(number=1, repeat=2)
     assert np.shape(times) == (1 + len(calls), 2)
     assert times[0] == [0, 0]
     assert len(module.run_individual_node(1, repeat=3).results) == 3
+
+
+def test_repeated_blocks_keep_their_own_labels():
+    b = ModelBuilder()
+    x = b.input([4, 4])
+    for _ in range(3):
+        x = b.op("NEG", b.op("SOFTMAX", x, beta=1.0))
+    library = built(b.build(x))
+    device = tvm.cpu()
+    module = debug_executor.GraphModuleDebug(
+        library["debug_create"]("default", device), [device], library.graph_json, None
+    )
+    labels = " ".join(node["attrs"]["operators"] for node in module.debug_datum.get_graph_nodes())
+    assert labels.split() == [f"{name}#{i}" for i, name in enumerate(["SOFTMAX", "NEG"] * 3)]
+
+
+def test_on_every_target(target):
+    library = relay.build(expressions.scale_function(), target, params={"w": expressions.W})
+    module = debug_executor.create(None, library, None)
+    assert len(module.profile(x=expressions.X).calls) >= len(library.kernels)
+    rows = (expressions.X * expressions.W).sum(1)
+    assert_array_equal(module.debug_get_output(library.kernels[-1].name).numpy(), rows)
 
 
 def test_only_run_advances_the_state(tmp_path):

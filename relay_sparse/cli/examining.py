@@ -210,7 +210,7 @@ def profile(
     for path in (csv, trace):
         options.refuse_overwrite(path, model, inputs)
     given = array_files.read_arrays(inputs) if inputs else None
-    compiler.require_target_device(target)
+    compiler.require_runnable(target)
     with display.stages() as on_stage:
         module = debug_executor.create(None, compiler.build_model(model, chosen, on_stage), None)
         for slot, array in enumerate(array_files.inputs_for(module.module.slots, given, seed)):

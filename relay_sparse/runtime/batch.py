@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ def run_files(
 
     def infer(job: Job) -> Any:
         model.reset_state()
-        return model(*job.data)
+        return inference.submit(model, *job.data).result()
 
     def save(job: Job) -> None:
         if job.destination:
@@ -51,7 +52,8 @@ def run_files(
         except (OSError, ValueError, IndexError) as error:
             job.error = error
 
-    with DependencyEngine(workers=3) as engine:
+    # Each thread that runs a model gets a pool of spinning workers, so only one thread does.
+    with ThreadPoolExecutor(1) as inference, DependencyEngine(workers=3) as engine:
         the_model = engine.new_variable("model")
         waiting: deque[tuple[Job, Variable]] = deque()
         for job in jobs:

@@ -1,18 +1,21 @@
 """One instance of a compiled model: a Relax VM, its input buffers and its latest outputs."""
 
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tvm
-from tvm.runtime import Device, Module, Tensor
+from tvm.runtime import Device, Tensor
 from tvm.runtime.module import BenchmarkResult
 from tvm.runtime.vm import VirtualMachine
 
 from .arrays import ComplexTensor, checked
-from .manifest import COMPLEX, FORMAT_FUNCTION, Manifest, Names, TensorSpec
+from .manifest import COMPLEX, FORMAT_FUNCTION, Names, TensorSpec
 from .threads import resolve_threads, use_threads
+
+if TYPE_CHECKING:
+    from .library import Library
 
 CPU = tvm.cpu().dlpack_device_type()
 _NO_VIEW = (None, None, None)
@@ -24,19 +27,11 @@ class Executor:
     A slot is an input or a weight that was not bound at build time. Inputs come first.
     """
 
-    def __init__(
-        self,
-        module: Module,
-        manifest: Manifest,
-        device: Device,
-        threads: int | None = None,
-        bound_params: Mapping[str, Tensor] | None = None,
-    ) -> None:
-        self.library_module = module
-        self.manifest = manifest
+    def __init__(self, library: "Library", device: Device, threads: int | None = None) -> None:
+        self.library = library
+        self.manifest = manifest = library.manifest
         self.device = device
         self.threads = resolve_threads(manifest.threads if threads is None else threads)
-        self.bound_params = bound_params or {}
         self.slots = manifest.inputs + manifest.weights
         self.input_names = Names(self.slots, "input")
         self.output_names = Names(manifest.outputs, "output")
@@ -44,8 +39,8 @@ class Executor:
         # The pool reuses a block only for a request of the same size. Were sizes to vary from run
         # to run, it would grow without limit; on a GPU, TVM empties it when memory runs out.
         pooled = manifest.static or manifest.device_type != CPU
-        self.vm = VirtualMachine(module, device, "pooled" if pooled else "naive")
-        self._main = self._entry_point()
+        self.vm = VirtualMachine(library.runtime_module, device, "pooled" if pooled else "naive")
+        self.main = self._entry_point()
         # The VM holds on to its last result until some other function returns.
         self.release_result = self.vm[FORMAT_FUNCTION]
         # The VM releases the GIL and is not reentrant.
@@ -154,7 +149,7 @@ class Executor:
     def compute(self, advance_state: bool = True) -> list[Tensor]:
         """Only the run, for a caller that has set every input and has the executor to itself."""
         use_threads(self.threads)
-        result = self._main(*self.arguments)
+        result = self.main(*self.arguments)
         results = [result] if type(result) is Tensor else flatten(result)
         if self._spare_states:
             count = len(self.manifest.outputs)

@@ -20,7 +20,11 @@ def replacing(path: PathLike) -> Iterator[Path]:
     if destination.exists() and not destination.is_file():
         raise ValueError(f"cannot write {path}: it is not a regular file")
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=destination.parent) as folder:
+    try:
+        staging = tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=destination.parent)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    with staging as folder:
         scratch = Path(folder, Path(path).name)
         yield scratch
         with scratch.open("rb") as written:

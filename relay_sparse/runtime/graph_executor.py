@@ -48,9 +48,11 @@ class GraphModule:
     ) -> None:
         if key is not None:
             store(self.module.input_names.position(key), value)
+        elif value is not None:  # set_input(**inputs), where an input is named "value"
+            params = {"value": value, **params}
         for name, array in params.items():
             # Relay scripts pass their weights both to build and to set_input.
-            bound = self.module.bound_params.get(name)
+            bound = self.module.library.bound_params.get(name)
             if bound is None:
                 store(self.module.input_names.position(name), array)
             elif not np.array_equal(bound.numpy(), _to_numpy(array), equal_nan=True):
@@ -62,7 +64,7 @@ class GraphModule:
             raise TypeError(f"the destination must be a TVM tensor, got {type(value).__name__}")
         self._destinations[self.module.output_names.position(key)] = value
 
-    def run(self, **inputs: Any) -> None:
+    def run(self, /, **inputs: Any) -> None:
         if inputs:
             self._assign(self.module.set_input, None, None, inputs)
         self.module.run()
@@ -97,7 +99,7 @@ class GraphModule:
 
     def share_params(self, other: "GraphModule", params_bytes: bytes) -> None:
         """Use `other`'s copy of each weight named in `params_bytes`."""
-        for name in _load_params(params_bytes).keys() - self.module.bound_params.keys():
+        for name in _load_params(params_bytes).keys() - self.module.library.bound_params.keys():
             self.set_input_zero_copy(name, other.get_input(name))
 
     def reset_state(self) -> None:

@@ -3,7 +3,7 @@
 import platform
 import struct
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tvm.runtime import Device, Module, Tensor
 from tvm.runtime.vm import VirtualMachine
 
 from ..errors import InvalidModelError
+from .cuda import precise_math
 from .executor import CPU, Executor, RemoteExecutor
 from .files import PathLike
 from .host import host_features
@@ -22,6 +23,10 @@ from .noise import CONSTANT_SCOPES, without_lines
 ELF_MAGIC = b"\x7fELF"
 _RPC_SESSION_MASK = 128  # A remote device's type is its session times this, plus the real type.
 _ELF_MACHINES = {40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
+_NO_GPU = (
+    "this machine has no such GPU, or no driver for it; "
+    'use the target "llvm", or compile here and run on a machine that has one'
+)
 
 
 class Library:
@@ -33,7 +38,7 @@ class Library:
         self.libmod_name = name
         self.bound_params: Mapping[str, Tensor] = {}
 
-    def __getitem__(self, name: str) -> Callable[..., Executor]:
+    def __getitem__(self, name: str) -> Callable[..., Any]:
         if name != self.libmod_name:
             raise KeyError(f"the library's module is named {self.libmod_name!r}, not {name!r}")
         return self.instantiate
@@ -52,26 +57,23 @@ class Library:
             raise ValueError("a remote library needs a device of its RPC session, and vice versa")
         require_device(device)
         if not session:
-            require_cpu(manifest)
+            require_cpu(manifest.architecture, manifest.cpu_features)
         kind = RemoteExecutor if session else Executor
-        return kind(self.runtime_module, manifest, device, threads, self.bound_params)
+        return kind(self, device, threads)
 
 
 def require_device(device: Device) -> None:
     if device.dlpack_device_type() % _RPC_SESSION_MASK != CPU and not device.exist:
-        raise ValueError(
-            f"cannot run on {device}: this machine has no such GPU, or no driver for it; "
-            'use the target "llvm", or compile here and run on a machine that has one'
-        )
+        raise ValueError(f"cannot run on {device}: {_NO_GPU}")
 
 
-def require_cpu(manifest: Manifest) -> None:
+def require_cpu(architecture: str, features: Iterable[str]) -> None:
     """Refuse code that would stop this CPU with an illegal instruction."""
-    if manifest.architecture != platform.machine():
-        raise InvalidModelError(_wrong_machine(manifest.architecture))
-    if missing := sorted(set(manifest.cpu_features) - host_features()):
+    if architecture != platform.machine():
+        raise InvalidModelError(_wrong_machine(architecture))
+    if missing := sorted(set(features) - host_features()):
         raise InvalidModelError(
-            f"the model was built for CPU features that this machine lacks: {', '.join(missing)}; "
+            f"the model is built for CPU features that this machine lacks: {', '.join(missing)}; "
             'build it here, or for an older CPU, as in "llvm -mcpu=x86-64-v2"'
         )
 
@@ -94,13 +96,16 @@ def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -
         link = Path(folder, "model.so")
         link.symlink_to(path.resolve())
         try:
-            module = tvm_ffi.load_module(link, keep_module_alive=False)
+            with precise_math():  # A library built with no GPU compiles its CUDA source now.
+                module = tvm_ffi.load_module(link, keep_module_alive=False)
         except RuntimeError as error:
+            if "load_from_bytes.cuda" in str(error):
+                raise InvalidModelError(f"{path} is built for CUDA, and {_NO_GPU}") from error
             reason = str(error).replace(str(link), path.name)
             raise InvalidModelError(f"cannot load {path} on this machine: {reason}") from error
     manifest = _read_manifest(module, path)
     if check_cpu:
-        require_cpu(manifest)
+        require_cpu(manifest.architecture, manifest.cpu_features)
     return Library(module, manifest)
 
 
@@ -121,7 +126,7 @@ def check_elf(path: Path) -> None:
     with path.open("rb") as file:
         header = file.read(64)
     if len(header) < 64 or not header.startswith(ELF_MAGIC):
-        raise InvalidModelError(f"{path} is not a shared library")
+        raise InvalidModelError(f"{path} is not a shared library; a .tar must be linked first")
     (machine,) = struct.unpack_from("<H", header, 18)
     built_for = _ELF_MACHINES.get(machine, f"ELF machine {machine}")
     if built_for != platform.machine():
@@ -133,4 +138,4 @@ def check_elf(path: Path) -> None:
 
 
 def _wrong_machine(built_for: str) -> str:
-    return f"the model was built for {built_for} and this machine is {platform.machine()}"
+    return f"the model is built for {built_for} and this machine is {platform.machine()}"

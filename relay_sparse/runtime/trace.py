@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm.runtime import Tensor
 
+from .cuda import UNCAPTURED_FUNCTION
 from .executor import Executor
 
 _PROCEED = 0  # VMInstrumentReturnKind.NO_OP
@@ -34,7 +35,7 @@ def traced(
         nonlocal running
         if name == "vm.builtin.alloc_tensor" and not before:
             unwritten.add(result.__chandle__())
-        elif executor.library_module.implements_function(name, query_imports=True):
+        elif executor.library.runtime_module.implements_function(name, query_imports=True):
             running = str(name)
             if not before:
                 executor.device.sync()
@@ -46,6 +47,9 @@ def traced(
                 observe(KernelCall(str(name), arguments, inputs, outputs))
         return _PROCEED
 
+    main = executor.main
+    if executor.vm.module.implements_function(UNCAPTURED_FUNCTION):
+        executor.main = executor.vm[UNCAPTURED_FUNCTION]
     executor.vm.set_instrument(instrument)
     try:
         yield
@@ -54,6 +58,7 @@ def traced(
             error.add_note(f"in kernel {running}")
         raise
     finally:
+        executor.main = main
         # An instrument cannot be removed, only replaced; this one holds nothing alive.
         executor.vm.set_instrument(_proceed)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import isolation
-from ..compiler import BuildOptions, build_model, is_library, model_bytes, require_target_device
+from ..compiler import BuildOptions, build_model, is_library, model_bytes, require_runnable
 from ..frontends.model import Signature
 from ..frontends.reader import read_model
 from ..runtime.array_files import files_in, match_inputs, random_inputs
@@ -55,7 +55,7 @@ def check(
     """
     litert.require()
     chosen = BuildOptions(target, **options)
-    require_target_device(target)
+    require_runnable(target)
     if not tolerance >= 0:
         raise ValueError(f"the tolerance must be zero or more, got {tolerance}")
     is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()

@@ -14,6 +14,7 @@ KERNEL_SETS = {
     "xnnpack": "AUTO",
     "reference": "BUILTIN_REF",
 }
+LOG_MARKER = b"INFO: "
 
 
 def is_installed() -> bool:
@@ -39,7 +40,7 @@ class Interpreter:
 
         self._signature = signature
         self._subgraph = subgraph = signature.subgraph
-        with without_lines(b"INFO: "):
+        with without_lines(LOG_MARKER):
             self._interpreter = interpreter.Interpreter(
                 model_content=content,
                 num_threads=threads,

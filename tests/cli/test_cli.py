@@ -149,6 +149,8 @@ def test_profile(command):
         (["run", "layers.tflite", "--input-shapes", "z:[1]"], "'z'"),
         (["run", "layers.tflite", "--input-shapes", "x:[1,63]"], "FULLY_CONNECTED"),
         (["run", "scatter.tflite", "-i", "four.npy"], "index"),
+        (["run", "layers.tflite", "--target", "llvm -mtriple=riscv64-linux-gnu"], "for riscv64"),
+        (["compile", "layers.tflite", "--cross-compiler", "false"], "false could not link"),
         (["compile", "layers.tflite", "--target", "llvm -mtriple=riscv64-linux-gnu"], "cross"),
     ],
 )
@@ -168,6 +170,12 @@ def test_an_absent_gpu_is_reported_before_the_build(command, verb, target):
     printed = command(verb, "layers.tflite", "--target", target, status=2).err
     assert "GPU" in printed
     assert "Compiling" not in printed
+
+
+@pytest.mark.skipif(tvm.cuda().exist, reason="this machine has a GPU")
+def test_a_gpu_library_can_be_built_but_not_run_here(command):
+    command("compile scatter.tflite -o gpu.so --target", "cuda -arch=sm_90")
+    assert "this machine has no such GPU" in command("run gpu.so", status=2).err
 
 
 def test_shapes():

@@ -88,7 +88,10 @@ except IndexError:
     assert result == [[0, 5, 0, 0, 0, 0, 0, 0], False]
 
 
-def test_over_rpc(exported):
+@pytest.mark.parametrize("name", ["model.so", "model.tar"])
+def test_over_rpc(tmp_path, name):
+    exported = tmp_path / name
+    samples.scale().export_library(exported)
     server = tvm.rpc.Server(host="127.0.0.1", port=19100, port_end=19199)
     try:
         session = tvm.rpc.connect("127.0.0.1", server.port)
