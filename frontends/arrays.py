@@ -44,7 +44,11 @@ def reshape(graph: Graph, value: Value, shape: Sequence[Expr]) -> Value:
     if is_known(value) and is_static(*shape):
         return value.reshape(shape)
     # As a ShapeExpr, because in a plain list Relax reads 0 as "copy this extent".
-    return relax.op.reshape(graph.expr(value), relax.ShapeExpr([as_index(n) for n in shape]))
+    extents = relax.ShapeExpr([as_index(n) for n in shape])
+    if not is_static(*shape[1:], *graph.shape(value)[1:]):
+        # TVM can take minutes to simplify a reshape's divisions by open extents; a view has none.
+        return relax.op.memory.view(graph.expr(value), extents)
+    return relax.op.reshape(graph.expr(value), extents)
 
 
 def transpose(graph: Graph, value: Value, axes: Sequence[int]) -> Value:

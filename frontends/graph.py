@@ -26,8 +26,10 @@ Value = Any
 Rule = tuple[Expr, str]  # A condition, and what is wrong if it fails.
 
 _INLINE_ELEMENTS = 16
+_OPAQUE = 8
 # TVM assumes that symbolic extents are not negative, so signed integers are stored shifted.
 _SIGN_OFFSET = 2**41
+_CHOICES = (tirx.Select, tirx.Min, tirx.Max)
 
 
 @dataclass
@@ -136,6 +138,8 @@ class Graph:
             function = te.create_prim_func([*inputs, *free, *outputs], INDEX)
             function = tvm.s_tir.renew_defs(function)
             operands += free
+            if free:  # TVM cannot fuse a kernel that takes scalars.
+                function = function.with_attr("op_pattern", _OPAQUE)
         # The prefix keeps a kernel from taking the name of a C function, such as `exp`.
         label = "tflite_" + re.sub(r"[^a-z0-9]", "_", self.opcode.lower())
         name = self.builder.add_func(function.without_attr("global_symbol"), label)
@@ -234,9 +238,10 @@ class Graph:
             elif not condition:
                 raise InvalidModelError(problem)
         check_shape([extent if is_static(extent) else 1 for extent in shape], "the result")
-        if not undecided:
+        # An extent with choices in it gets a name, or the expressions built on it grow too fast.
+        if not undecided and not any(find_all(shape, choice) for choice in _CHOICES):
             return shape
-        axes = [axis for axis, extent in enumerate(shape) if not is_static(extent)]
+        axes = [i for i, n in enumerate(shape) if not (is_static(n) or isinstance(n, tirx.Var))]
         extents = [shape[axis] for axis in axes] or [0]
         checked = self.kernel(lambda: guards.checked_extents(extents, undecided))
         for axis, symbol in zip(axes, self.extents(checked), strict=False):

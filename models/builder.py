@@ -27,6 +27,7 @@ _OPTION_TABLES = {
 }
 _OPTION_NAMES = {name.lower(): name for name in vars(schema) if name.endswith("Options")}
 _LAST_OLD_OPCODE = 127
+_FIRST_VERSIONS = {"BROADCAST_TO": 2}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Tensor:
     index: int
     table: Any  # The schema's TensorT, which a test may edit.
     dtype: str
+
+
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: Any) -> Any:
+        builder.Prep(16, len(self.data))
+        return super().Pack(builder)
 
 
 class ModelBuilder:
@@ -90,6 +97,12 @@ class ModelBuilder:
         self.graph.tensors.append(table)
         return Tensor(index, table, dtype)
 
+    def like(self, other: Tensor) -> Tensor:
+        """A new tensor with the dtype and quantisation of `other`."""
+        tensor = self.tensor(dtype=other.dtype)
+        tensor.table.quantization = other.table.quantization
+        return tensor
+
     def input(self, shape: Sequence[int | None], dtype: str = "float32", **details: Any) -> Tensor:
         tensor = self.tensor(shape, dtype, **details)
         self.graph.inputs.append(tensor.index)
@@ -104,7 +117,7 @@ class ModelBuilder:
         if sparse is not None:
             tensor.table.sparsity, array = _compress(array, sparse)
         tensor.table.buffer = len(self.model.buffers)
-        self.model.buffers.append(schema.BufferT(data=np.frombuffer(array.tobytes(), "uint8")))
+        self.model.buffers.append(_AlignedBuffer(data=np.frombuffer(array.tobytes(), "uint8")))
         return tensor
 
     def op(
@@ -125,8 +138,7 @@ class ModelBuilder:
         operands = [x if x is None or isinstance(x, Tensor) else self.constant(x) for x in inputs]
         if out is None:
             assert operands[0] is not None
-            out = self.tensor(dtype=operands[0].dtype)
-            out.table.quantization = operands[0].table.quantization
+            out = self.like(operands[0])
         wanted = out if isinstance(out, list) else [out]
         outputs = [self.tensor(dtype=x) if isinstance(x, str) else x for x in wanted]
         operator = schema.OperatorT(
@@ -151,6 +163,7 @@ class ModelBuilder:
                 return index
         old = min(code, _LAST_OLD_OPCODE)
         entry = schema.OperatorCodeT(deprecatedBuiltinCode=old, builtinCode=code, customCode=name)
+        entry.version = _FIRST_VERSIONS.get(opcode, 1)
         self.model.operatorCodes.append(entry)
         return len(self.model.operatorCodes) - 1
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from tvm import relax, tirx
 
-from relay_sparse.kernels import fixed_point
+from relay_sparse.kernels import fixed_point, scans
 from relay_sparse.kernels.scalars import Expr, dtype_of, is_float
 from relay_sparse.ops import qnn
 
@@ -54,7 +54,7 @@ def differs(a: Expr, b: Expr) -> Expr:
 
 
 def _float_modulo(a: Expr, b: Expr) -> Expr:
-    remainder = tirx.fmod(a, b)
+    remainder = tirx.call_pure_extern("float32", "fmodf", a, b)
     opposes = tirx.any(tirx.all(remainder < 0, b > 0), tirx.all(remainder > 0, b < 0))
     return tirx.Select(opposes, remainder + b, remainder)
 
@@ -118,7 +118,8 @@ def _apply(node: Node, a: relax.Expr, b: relax.Expr) -> Value:
         return arrays.elementwise(graph, functools.partial(_divide_integers, opcode), a, b)
     if opcode == "POW" and is_integer:
         b = graph.checked(b, lambda n, _: n >= 0, "an integer power is negative")
-        return arrays.elementwise(graph, _integer_power, a, b)
+        shape = arrays.broadcast_shape(graph, [graph.shape(a), graph.shape(b)])
+        return graph.kernel(scans.power, *(arrays.broadcast_to(graph, x, shape) for x in (a, b)))
     if opcode in _SCALAR_FORMS:
         return arrays.elementwise(graph, _SCALAR_FORMS[opcode], a, b)
     if opcode == "RIGHT_SHIFT":
@@ -127,19 +128,6 @@ def _apply(node: Node, a: relax.Expr, b: relax.Expr) -> Value:
     if opcode == "MUL" and graph.dtype(a) == "bool":
         opcode = "LOGICAL_AND"
     return _RELAX_FORMS[opcode](*arrays.aligned(graph, a, b))
-
-
-def _integer_power(base: Expr, exponent: Expr) -> Expr:
-    """By repeated squaring, so that it wraps as LiteRT's does."""
-    one = tirx.const(1, dtype_of(base))
-    squares = [tirx.Var(f"square{bit}", base.ty) for bit in range(31)]
-    factors = (tirx.Select((exponent >> bit) & one == one, x, one) for bit, x in enumerate(squares))
-    result = functools.reduce(operator.mul, factors)
-    for bit in reversed(range(31)):
-        result = tirx.Let(
-            squares[bit], squares[bit - 1] * squares[bit - 1] if bit else base, result
-        )
-    return result
 
 
 def _divide_integers(opcode: str, a: Expr, b: Expr) -> Expr:

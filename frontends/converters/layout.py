@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 from tflite import MirrorPadMode
+from tvm import tirx
 
 from relay_sparse.kernels import fixed_point
 from relay_sparse.kernels.scalars import Expr, product
@@ -134,12 +135,13 @@ def _in_output_scale(node: Node, part: Operand) -> Value:
     ):
         return part.value
     ratio = part.scale * (np.float32(1) / output.scale)
-    offset, store = float(-part.zero_point * ratio), quantization.store(node)
-    return arrays.elementwise(
-        node.graph,
-        lambda x: store(fixed_point.round_half_away(x.astype("float32") * float(ratio) + offset)),
-        part.expr,
-    )
+    store = quantization.store(node)
+
+    def element(x: Expr) -> Expr:
+        terms = (x, ratio), (tirx.const(-part.zero_point), ratio)
+        return store(fixed_point.round_half_away(fixed_point.sum_of_products(*terms)))
+
+    return arrays.elementwise(node.graph, element, part.expr)
 
 
 def _pairs(table: Operand, count: int) -> list[tuple[Expr, Expr]]:

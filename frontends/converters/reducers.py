@@ -112,16 +112,11 @@ def reducer(node: Node, data: Operand, axes: Operand) -> Value:
 
 def _quantized_sum(node: Node, data: Operand, plan: _Reduction, sums: Value) -> Value:
     ratio, store = data.scale / node.output.scale, quantization.store(node)
-    # Both products are rounded to float32 before they are added, with no fused multiply-add.
-    offset = float(np.float32(-data.zero_point) * ratio)
-
-    def rounded_product(integer: Expr, factor: float) -> Expr:
-        exact = integer.astype("float32").astype("float64") * tirx.const(factor, "float64")
-        return exact.astype("float32").astype("float64")
+    offset = np.float32(-data.zero_point) * ratio
 
     def element(total: Expr) -> Expr:
-        steps = rounded_product(total, float(ratio)) + rounded_product(as_index(plan.count), offset)
-        return store(fixed_point.round_half_away(steps.astype("float32")))
+        terms = (total, ratio), (as_index(plan.count), offset)
+        return store(fixed_point.round_half_away(fixed_point.sum_of_products(*terms)))
 
     return arrays.elementwise(node.graph, element, sums)
 

@@ -59,7 +59,9 @@ def _clear(k: Kernel, *arrays: Array) -> None:
             array[i] = 0
 
 
-def suppress(boxes: te.Tensor, scores: te.Tensor, settings: te.Tensor, limit: Expr) -> list[te.Tensor]:
+def suppress(
+    boxes: te.Tensor, scores: te.Tensor, settings: te.Tensor, limit: Expr
+) -> list[te.Tensor]:
     """The chosen boxes' positions and scores, padded with zeros to `limit`, and their count.
 
     `settings` holds the overlap threshold, the score threshold, and soft suppression's sigma.
@@ -80,7 +82,9 @@ def suppress(boxes: te.Tensor, scores: te.Tensor, settings: te.Tensor, limit: Ex
             positions[rank], kept[rank] = box.astype("int32"), score
 
         _clear(k, positions, kept)
-        found = _select_greedily(k, boxes, lambda box: if_enough(scores[box]), kept.size, rescore, emit)
+        found = _select_greedily(
+            k, boxes, lambda box: if_enough(scores[box]), kept.size, rescore, emit
+        )
         count[0] = found.astype("int32")
 
     outputs = [([limit], "int32"), ([limit], "float32"), ([], "int32")]
@@ -100,12 +104,16 @@ def best_detections(
     Gives the box and the class of the `limit` best, padded with zeros, and their count.
     """
 
-    def body(k: Kernel, boxes: Array, scores: Array, which: Array, classes: Array, count: Array) -> None:
+    def body(
+        k: Kernel, boxes: Array, scores: Array, which: Array, classes: Array, count: Array
+    ) -> None:
         _clear(k, which, classes, count)
         with k.loop(scores.shape[1]) as column:
 
             def score(box: Expr) -> Expr:
-                return tirx.Select(scores[box, column] >= least_score, scores[box, column], _DROPPED)
+                return tirx.Select(
+                    scores[box, column] >= least_score, scores[box, column], _DROPPED
+                )
 
             def rescore(score: Expr, overlap: Expr) -> Expr:
                 return tirx.Select(overlap > most_overlap, _DROPPED, score)

@@ -81,3 +81,16 @@ def dynamic_range(low: Expr, high: Expr, asymmetric: bool) -> tuple[Expr, Expr]:
 
 def quantize_dynamic(value: Expr, scale: Expr, zero_point: Expr) -> Expr:
     return saturate(round_half_away(zero_point.astype("float32") + value * (1 / scale)), "int8")
+
+
+def sum_of_products(*terms: tuple[Expr, Any]) -> Expr:
+    """The float32 sum of integer * factor, each product rounded as if there were no FMA.
+
+    A fused multiply-add would land on the other side of a tie in the rounding that follows.
+    """
+    products = (
+        x.astype("float32").astype("float64") * tirx.const(float(factor), "float64")
+        for x, factor in terms
+    )
+    first, *others = (product.astype("float32").astype("float64") for product in products)
+    return sum(others, first).astype("float32")

@@ -87,7 +87,9 @@ class FloatCell:
         low, high = k.cell(tirx.const(0.0)), k.cell(tirx.const(0.0))
         with k.loop(vector.size) as i:
             low.value, high.value = tirx.min(low.value, vector[i]), tirx.max(high.value, vector[i])
-        scale, zero_point = k.hold(fixed_point.dynamic_range(low.value, high.value, self.asymmetric))
+        scale, zero_point = k.hold(
+            fixed_point.dynamic_range(low.value, high.value, self.asymmetric)
+        )
 
         def steps(i: Expr) -> Expr:
             stored = fixed_point.quantize_dynamic(vector[i], scale, zero_point)
@@ -215,14 +217,18 @@ class IntegerCell:
 
         def hidden(i: Expr, zero_point: int) -> Expr:
             opened = gates[(count - 1) * size + i] * _look_up(a["cell_tanh"], cell[i])
-            return fixed_point.saturate(fixed_point.rescale(opened, *self.hidden) + zero_point, "int8")
+            return fixed_point.saturate(
+                fixed_point.rescale(opened, *self.hidden) + zero_point, "int8"
+            )
 
         if self.projection is None:
             with k.loop(size) as i:
                 output[i] = hidden(i, self.hidden_zero_point)
             return
         shift = self.hidden_zero_point  # LiteRT subtracts it here, and adds it back in the product.
-        sums = _sums(k, lambda i: hidden(i, -shift).astype("int32") + shift, a["projection"], "int32")
+        sums = _sums(
+            k, lambda i: hidden(i, -shift).astype("int32") + shift, a["projection"], "int32"
+        )
         with k.loop(output.size) as i:
             steps = fixed_point.rescale(sums[i] + a["projection_bias"][i], *self.projection)
             stored = fixed_point.saturate(steps + self.output_zero_point, "int8")
@@ -245,7 +251,9 @@ def _normalize_integers(
         mean.value += as_index(gates[i])
         variance.value += as_index(gates[i] * gates[i])
     mean.value = tirx.truncdiv(mean.value * 1024, size)
-    variance.value = tirx.truncdiv(variance.value * (2**20 // size) - mean.value * mean.value, 2**20)
+    variance.value = tirx.truncdiv(
+        variance.value * (2**20 // size) - mean.value * mean.value, 2**20
+    )
     variance.value = tirx.Select(variance.value < 1, as_index(variance_guard), variance.value)
     inverse = _inverse_square_root(k, variance.value)
     with k.loop(start, start + size) as i:

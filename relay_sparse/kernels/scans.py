@@ -1,4 +1,4 @@
-"""Kernels that walk along an axis in order: running sums, stepwise products and top-k."""
+"""Kernels whose steps depend on each other: running sums, stepwise products and top-k."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -91,6 +91,24 @@ def quantized_product(
         )
 
     return extern("quantized_product", [rows], [([rows.shape[0]], str(rows.dtype))], body)[0]
+
+
+def power(base: te.Tensor, exponent: te.Tensor) -> te.Tensor:
+    """Integer powers by repeated squaring; they wrap."""
+
+    def body(k: Kernel, base: Array, exponent: Array, out: Array) -> None:
+        def raise_one(i: Expr) -> None:
+            square, bits = k.cell(base[i]), k.cell(exponent[i])
+            out[i] = 1
+            with k.repeat_while(bits.value > 0):
+                with k.when(bits.value % 2 == 1):
+                    out[i] *= square.value
+                square.value *= square.value
+                bits.value //= 2
+
+        k.each(out.size, out.size, raise_one)
+
+    return extern("power", [base, exponent], [(list(base.shape), str(base.dtype))], body)[0]
 
 
 def top_k(data: te.Tensor, shape: Sequence[Expr], index_dtype: str) -> list[te.Tensor]:

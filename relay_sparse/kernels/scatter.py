@@ -7,7 +7,7 @@ from tvm import te, tirx
 from .builder import Array, Kernel, extern
 from .scalars import INDEX, Expr, as_index, in_range, is_float, product, ravel, unravel
 
-_GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15 - 2**64
+_HASH_FACTOR = 0x61C8864680B583EB  # 2^64 over the square of the golden ratio.
 
 
 def _fill(k: Kernel, out: Array, value: Expr) -> None:
@@ -130,7 +130,7 @@ def unique(data: te.Tensor, index_dtype: str) -> list[te.Tensor]:
             key = value
             if is_float(dtype):  # The two zeros are one value.
                 key = tirx.Select(value == 0, 0, tirx.reinterpret("int32", value))
-            mixed = as_index(key).astype("uint64") * as_index(_GOLDEN_RATIO_64).astype("uint64")
+            mixed = as_index(key).astype("uint64") * as_index(_HASH_FACTOR).astype("uint64")
             slot = k.cell(as_index(mixed >> tirx.const(16, "uint64")) % slots.size)
             held = slots[slot.value]
             with k.repeat_while(

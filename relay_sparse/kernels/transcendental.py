@@ -66,4 +66,6 @@ def logistic_table() -> np.ndarray:
 def tanh_table(integer_bits: int) -> np.ndarray:
     """From Q`integer_bits` to Q0."""
     decay = _exp_of_negative(-np.abs(INPUTS), integer_bits + 1)
-    return (np.sign(INPUTS) * _scaled(_two_over_one_plus(decay) - _constant(1, 2), 2)).astype("int16")
+    return (np.sign(INPUTS) * _scaled(_two_over_one_plus(decay) - _constant(1, 2), 2)).astype(
+        "int16"
+    )

@@ -1,0 +1,169 @@
+"""Models of element-wise operators. Each function fills a `Case`."""
+
+import numpy as np
+from tflite import ActivationFunctionType as Activation
+
+SPECIALS = np.array([np.nan, np.inf, -np.inf, -0.0, 0.0, 0.5, 1.5, 2.5, -0.5, -1.5], "float32")
+COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+RELUS = ("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1")
+
+
+def float_unary(c):
+    x, positive = c.data([3, 17], low=-7, high=7), c.data([3, 17], low=0.1, high=9)
+    for opcode in (
+        "ABS",
+        "CEIL",
+        "COS",
+        "ELU",
+        "EXP",
+        "FLOOR",
+        "HARD_SWISH",
+        "LOGISTIC",
+        "NEG",
+        *RELUS,
+    ):
+        c.check(opcode, x)
+    for opcode in ("SIGN", "SIN", "SQUARE", "TANH", "LOG_SOFTMAX", "ZEROS_LIKE"):
+        c.check(opcode, x)
+    for opcode in ("LOG", "SQRT", "RSQRT"):
+        c.check(opcode, positive)
+    c.check("ROUND", c.feed(SPECIALS))
+    c.check("GELU", x, approximate=False)
+    c.check("GELU", x, approximate=True)
+    c.check("LEAKY_RELU", x, alpha=0.2)
+    c.check("LEAKY_RELU", x, alpha=1.5)
+    c.check("SOFTMAX", x, beta=0.7)
+    c.check("L2_NORMALIZATION", x, fused_activation_function=0)
+    c.check("L2_NORMALIZATION", c.feed(np.zeros([1, 4], "float32")), fused_activation_function=0)
+    c.check("PRELU", x, c.random([17]))
+    c.check("PRELU", x, c.random([3, 1]))
+    c.check("FAKE_QUANT", x, min=-3.1, max=5.2, num_bits=6)
+    c.check("BUCKETIZE", x, out="int32", boundaries=[-2.0, 0.0, 0.0, 3.5])
+
+
+def float_binary(c):
+    a, b = c.data([2, 3, 5]), c.data([3, 1])
+    for opcode in ("ADD", "SUB", "MUL", "DIV"):
+        for activation in (
+            Activation.NONE,
+            Activation.RELU,
+            Activation.RELU6,
+            Activation.RELU_N1_TO_1,
+        ):
+            c.check(opcode, a, b, fused_activation_function=activation)
+    for opcode in ("MAXIMUM", "MINIMUM", "FLOOR_DIV", "FLOOR_MOD", "SQUARED_DIFFERENCE"):
+        c.check(opcode, a, b)
+    c.check("POW", c.data([2, 3, 5], low=0.1), b)
+    c.check("ATAN2", a, c.data([2, 3, 5]))
+    c.check("ADD_N", a, a, c.data([2, 3, 5]))
+    column, row = c.feed(SPECIALS[:, None]), c.feed(SPECIALS)
+    for opcode in COMPARISONS:
+        c.check(opcode, column, row, out="bool")
+
+
+def integer_and_bool(c):
+    a, b = c.data([4, 9], "int32"), c.feed([7, -7, 1, -1, 3, -3, 1000, -2, 5])
+    for opcode in ("ADD", "SUB", "MUL", "DIV"):
+        c.check(opcode, a, b, fused_activation_function=Activation.NONE)
+    c.check("ADD", a, b, fused_activation_function=Activation.RELU6)
+    for opcode in ("MAXIMUM", "MINIMUM", "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR"):
+        c.check(opcode, a, b)
+    for opcode in ("ABS", "NEG", "SIGN"):
+        c.check(opcode, a)
+    c.check("POW", b, c.feed([0, 1, 30, 31, 5, 6, 3, 9, 2]))
+    c.check("RIGHT_SHIFT", a, c.feed([0, 1, 5, 31, 32, 100, -1, 2, 3]))
+    wide = c.feed(np.array([2**53 + 1, -(2**60) - 1]))
+    c.check("MUL", wide, np.array([3, 1]), fused_activation_function=Activation.NONE)
+    p, q = c.data([4, 9], "bool"), c.data([9], "bool")
+    for opcode in ("LOGICAL_AND", "LOGICAL_OR", "EQUAL", "NOT_EQUAL"):
+        c.check(opcode, p, q)
+    c.check("LOGICAL_NOT", p)
+    c.check("SELECT", c.data([4], "bool"), a, c.data([4, 9], "int32"), out="int32")
+    c.check("SELECT_V2", q, a, b, out="int32")
+
+
+def casts(c):
+    x = c.data([2, 4], low=-100, high=100)
+    for dtype in ("int32", "int64", "int16", "float16", "complex64"):
+        c.check("CAST", c.check("CAST", x, out=dtype), out="float32")
+    c.check("CAST", c.feed(SPECIALS), out="bool")
+    c.check("CAST", c.data([5], "bool"), out="float32")
+    c.check("CAST", c.data([5], "int32"), out="uint8")
+    c.check("BITCAST", x, out="int32")
+    c.check("BITCAST", c.check("BITCAST", x, out="uint8"), out="float32")
+    c.check("DEQUANTIZE", c.data([5], "float16"), out="float32")
+
+
+def spectra(c):
+    for shape, length in (([3, 1, 50], [1, 64]), ([2, 9, 5], [8, 4])):
+        spectrum = c.check("RFFT2D", c.data(shape), length, out="complex64")
+        flat = c.op("RESHAPE", spectrum, [-1])
+        for opcode in ("REAL", "IMAG", "COMPLEX_ABS"):
+            c.check(opcode, flat, out="float32")
+
+
+def _quantized_elementwise(c, dtype, middle, unit):
+    """`middle` is the stored value at the centre of the range, and `unit` one 8-bit step."""
+    offset = 0 if dtype == "int16" else 1
+
+    def scaled(scale, zero_point):
+        return {"scale": scale / unit, "zero_point": middle + zero_point * offset}
+
+    def out(scale=0.043, zero_point=-9):
+        return c.tensor(dtype=dtype, **scaled(scale, zero_point))
+
+    a, b = c.data([6, 40], dtype, **scaled(0.031, 5)), c.data([40], dtype, **scaled(0.02, -17))
+    for opcode in ("ADD", "SUB"):
+        c.check(
+            opcode,
+            a,
+            b,
+            out=out(),
+            slack=offset,
+            fused_activation_function=1,
+            pot_scale_int16=False,
+        )
+    c.check("MUL", a, b, out=out(), fused_activation_function=Activation.RELU6)
+    c.check("QUANTIZE", c.data([99], low=-9, high=9), out=out())
+    c.check("QUANTIZE", a, out=out(), slack=1)
+    c.check("DEQUANTIZE", a, out="float32")
+    c.check("MAXIMUM", a, c.data([40], dtype, **scaled(0.031, 5)))
+    c.check("RELU", a, out=out(), slack=1)
+    c.check("LEAKY_RELU", a, out=out(), alpha=0.3, slack=1)
+    return a, b, out
+
+
+def _eight_bit(c, dtype, middle):
+    a, b, out = _quantized_elementwise(c, dtype, middle, 1)
+    c.check("LOGISTIC", a, out=out(1 / 256, -128))
+    c.check("TANH", a, out=out(1 / 128, 0))
+    c.check("SOFTMAX", a, out=out(1 / 256, -128), beta=1.0)
+    c.check("LOG_SOFTMAX", a, out=out(16 / 256, 127), slack=1)
+    c.check("L2_NORMALIZATION", a, out=out(1 / 128, 0), fused_activation_function=0, slack=1)
+    c.check("HARD_SWISH", a, out=out(), slack=1)
+    c.check("RELU6", a)
+    c.check("PRELU", a, b, out=out(), slack=1)
+    c.check("LESS", a, b, out="bool")
+    return a, b, out
+
+
+def int8_elementwise(c):
+    a, b, out = _eight_bit(c, "int8", 0)
+    for opcode in ("ELU", "EXP", "GELU", "ABS"):
+        c.check(opcode, a, out=out(), slack=1)
+    c.check("SQUARED_DIFFERENCE", a, b, out=out(0.2), slack=1)
+    c.check("QUANTIZE", a, out=c.quantized("uint8", 0.031, 133))
+    per_channel = c.constant(c.random([3, 4], "int8"), scale=[0.1, 0.2, 0.3])
+    c.check("DEQUANTIZE", per_channel, out="float32")
+
+
+def uint8_elementwise(c):
+    _eight_bit(c, "uint8", 128)
+
+
+def int16_elementwise(c):
+    a, _, _ = _quantized_elementwise(c, "int16", 0, 256)
+    # LiteRT interpolates these from small tables.
+    for opcode in ("LOGISTIC", "TANH"):
+        c.check(opcode, a, out=c.quantized("int16", 2**-15), slack=8)
+    c.check("SOFTMAX", a, out=c.quantized("int16", 2**-15), beta=1.0, slack=8)

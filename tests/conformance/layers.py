@@ -1,0 +1,191 @@
+"""Models of convolutions, products, pooling and resizing. Each function fills a `Case`."""
+
+import itertools
+
+import numpy as np
+from tflite import ActivationFunctionType as Activation
+from tflite import Padding
+
+from models.builder import Sparse
+
+GEOMETRIES = [
+    {"padding": Padding.SAME, "stride_h": 1, "stride_w": 1},
+    {"padding": Padding.SAME, "stride_h": 2, "stride_w": 3},
+    {"padding": Padding.VALID, "stride_h": 2, "stride_w": 1},
+]
+RESIZE_MODES = [{"align_corners": False}, {"align_corners": True}, {"half_pixel_centers": True}]
+
+
+def layers(c, x, weights, bias, out, slack=0, transposed=True):
+    """`x` has shape [2, 7, 8, 6]. The other arguments make each layer's operands."""
+    relu6 = {"fused_activation_function": Activation.RELU6}
+    for geometry in GEOMETRIES[1:]:
+        w = weights([5, 3, 2, 6], 0)
+        c.check("CONV_2D", x, w, bias(w, 5), out=out(), slack=slack, **geometry, **relu6)
+    w = weights([1, 3, 3, 12], 3)
+    dilated = {**GEOMETRIES[0], "dilation_h_factor": 2, "depth_multiplier": 2}
+    c.check("DEPTHWISE_CONV_2D", x, w, bias(w, 12), out=out(), slack=slack, **dilated)
+    w = weights([9, 6], 0)
+    c.check("FULLY_CONNECTED", x, w, bias(w, 9), out=out(), keep_num_dims=True, **relu6)
+    c.check("FULLY_CONNECTED", x, weights([7, 48], 0), None, out=out(), keep_num_dims=False)
+    if transposed:
+        w = weights([4, 3, 4, 6], 0)
+        c.check(
+            "TRANSPOSE_CONV",
+            [2, 14, 23, 4],
+            w,
+            x,
+            bias(w, 4),
+            out=out(),
+            slack=slack,
+            **GEOMETRIES[1],
+        )
+
+
+def pools(c, x, opcodes=("AVERAGE_POOL_2D", "MAX_POOL_2D")):
+    for opcode, geometry in itertools.product(opcodes, GEOMETRIES[1:]):
+        c.check(opcode, x, filter_height=3, filter_width=4, fused_activation_function=1, **geometry)
+    c.check(opcodes[0], x, filter_height=2, filter_width=2, **GEOMETRIES[0])
+
+
+def float_layers(c, open_axes=()):
+    x = c.data([2, 7, 8, 6], open_axes=open_axes)
+    layers(
+        c,
+        x,
+        lambda shape, _: c.random(shape),
+        lambda _, n: c.random([n]),
+        lambda: "float32",
+        transposed=not open_axes,
+    )
+    pools(c, x, ("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"))
+
+
+def float_layers_of_open_size(c):
+    float_layers(c, open_axes=[0, 1, 2])
+
+
+def float_layer_forms(c):
+    x = c.data([2, 7, 8, 6])
+    c.check("CONV_2D", x, c.random([4, 3, 3, 3]), c.random([4]), **GEOMETRIES[0])
+    c.check("CONV_2D", x, c.data([4, 1, 1, 6]), c.data([4]), **GEOMETRIES[0])
+    c.check(
+        "DEPTHWISE_CONV_2D",
+        x,
+        c.data([1, 3, 3, 6]),
+        c.data([6]),
+        depth_multiplier=1,
+        **GEOMETRIES[1],
+    )
+    c.check(
+        "TRANSPOSE_CONV", [2, 16, 10, 3], c.data([3, 3, 3, 6]), x, out="float32", **GEOMETRIES[2]
+    )
+    c.check(
+        "TRANSPOSE_CONV",
+        c.feed([2, 13, 24, 3]),
+        c.random([3, 1, 2, 6]),
+        x,
+        out="float32",
+        **GEOMETRIES[1],
+    )
+    c.check("LOCAL_RESPONSE_NORMALIZATION", x, radius=2, bias=1.5, alpha=0.3, beta=0.75)
+    volume, strides = c.data([1, 4, 5, 6, 2]), {"stride_d": 2, **GEOMETRIES[1]}
+    c.check("CONV_3D", volume, c.random([2, 3, 2, 2, 3]), c.random([3]), **strides)
+    c.check("BATCH_MATMUL", c.data([2, 1, 3, 4]), c.data([5, 4, 6]), adj_x=False)
+    c.check("BATCH_MATMUL", c.data([2, 4, 3]), c.random([6, 4]), adj_x=True, adj_y=True)
+
+
+def resizing(c):
+    x = c.data([2, 5, 7, 3])
+    for opcode in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"):
+        for mode, size in itertools.product(RESIZE_MODES, ([11, 4], [1, 14])):
+            c.check(opcode, x, size, **mode)
+        c.check(opcode, x, c.feed([9, 3]), half_pixel_centers=True)
+    c.check(
+        "RESIZE_BILINEAR",
+        c.data([1, 5, 7, 3], "int8", scale=0.1),
+        [11, 4],
+        slack=1,
+        align_corners=True,
+    )
+
+
+def integer_layers(c, dtype, per_channel, slack):
+    unit, middle = (256, 0) if dtype == "int16" else (1, 128 * (dtype == "uint8"))
+    scale, offset = 0.02 / unit, int(dtype != "int16")
+    x = c.data([2, 7, 8, 6], dtype, scale=scale, zero_point=middle - 11 * offset)
+
+    def weights(shape, axis):
+        if dtype == "uint8":
+            return c.constant(c.random(shape, dtype), scale=0.004, zero_point=121)
+        scales = c.rng.uniform(0.002, 0.006, shape[axis] if per_channel else 1)
+        return c.constant(c.random(shape, "int8", -127), scale=scales, axis=axis)
+
+    def bias(w, count):
+        values = c.random([count], "int64" if dtype == "int16" else "int32", -5000, 5000)
+        return c.constant(values, scale=w.table.quantization.scale * np.float32(scale))
+
+    layers(c, x, weights, bias, lambda: c.quantized(dtype, 0.05 / unit, middle + 6 * offset), slack)
+    pools(c, x)
+
+
+def int8_layers(c):
+    integer_layers(c, "int8", per_channel=True, slack=1)
+    a = c.data([2, 5, 40], "int8", scale=0.02, zero_point=3)
+    b = c.data([2, 40, 30], "int8", scale=0.01, zero_point=-5)
+    c.check("BATCH_MATMUL", a, b, out=c.quantized("int8", 0.1, 2), adj_x=False)
+
+
+def uint8_layers(c):
+    integer_layers(c, "uint8", per_channel=False, slack=1)
+
+
+def int16_layers(c):
+    integer_layers(c, "int16", per_channel=True, slack=0)
+
+
+def hybrid_layers(c):
+    x = c.data([2, 7, 8, 6], low=-1, high=3)
+
+    def weights(shape, axis, per_channel=True):
+        scales = c.rng.uniform(0.002, 0.006, shape[axis] if per_channel else 1)
+        return c.constant(c.random(shape, "int8", -127), scale=scales, axis=axis)
+
+    layers(c, x, weights, lambda _, n: c.random([n]), lambda: "float32")
+    c.check("CONV_2D", x, weights([5, 3, 3, 6], 0, False), c.random([5]), **GEOMETRIES[0])
+    c.check("FULLY_CONNECTED", x, weights([7, 48], 0, False), None, asymmetric_quantize_inputs=True)
+    x = c.data([2, 7, 6])  # With two batch axes, LiteRT scales rows by another batch's range.
+    for asymmetric in (False, True):
+        c.check("BATCH_MATMUL", x, weights([6, 5], 0, False), asymmetric_quantize_inputs=asymmetric)
+
+
+def pruned(c, shape, dtype, block=1):
+    kept = np.repeat(c.rng.random([*shape[:-1], shape[-1] // block]) < 0.3, block, axis=-1)
+    return np.where(kept, c.random(shape, dtype, -127 if dtype == "int8" else None), 0).astype(
+        dtype
+    )
+
+
+def sparse_weights(c):
+    values = c.random([3, 32])
+    values[0, :2], values[1, 5] = np.inf, -np.inf  # Absent weights must not turn these into NaN.
+    x, blocks = c.feed(values), Sparse("dsd", blocks={1: 4})
+    c.check(
+        "FULLY_CONNECTED",
+        x,
+        c.constant(pruned(c, [9, 32], "float32"), Sparse()),
+        None,
+        keep_num_dims=False,
+    )
+    x = c.data([2, 3, 32])
+    w = c.constant(pruned(c, [9, 32], "float32", 4), blocks)
+    c.check("FULLY_CONNECTED", x, w, c.random([9]), keep_num_dims=True, fused_activation_function=1)
+    w = c.constant(pruned(c, [40, 32], "int8", 16), Sparse("dsd", blocks={1: 16}), scale=0.004)
+    c.check("FULLY_CONNECTED", x, w, c.random([40]), keep_num_dims=False)
+    stored = c.data([30, 32], "int8", scale=0.02, zero_point=4)
+    c.check(
+        "FULLY_CONNECTED", stored, w, None, out=c.quantized("int8", 0.03, -3), keep_num_dims=False
+    )
+    half = c.constant(pruned(c, [8, 1, 1, 32], "float16"), Sparse("ddds", index_dtype="uint8"))
+    w = c.op("DEQUANTIZE", c.op("DENSIFY", half), out=c.tensor([8, 1, 1, 32]))
+    c.check("CONV_2D", c.data([1, 3, 3, 32]), w, c.random([8]), **GEOMETRIES[0])

@@ -1,0 +1,25 @@
+"""Every public function of one parameter in the modules below is a model to check."""
+
+import inspect
+
+from tests.conformance import elementwise, layers, movement, recurrences, reductions
+from tests.frontends.support import Case
+
+
+def _takes_only_a_case(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty] == ["c"]
+
+
+SCENARIOS = {
+    name: function
+    for module in (elementwise, layers, movement, recurrences, reductions)
+    for name, function in inspect.getmembers(module, inspect.isfunction)
+    if not name.startswith("_") and _takes_only_a_case(function)
+}
+
+
+def make(name):
+    case = Case()
+    SCENARIOS[name](case)
+    return case

@@ -1,0 +1,14 @@
+import pytest
+
+from relay_sparse.frontends import OperatorConverter, describe
+from tests.conformance.scenarios import SCENARIOS, make
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_matches_litert(name):
+    make(name).assert_matches(runs=3)
+
+
+def test_every_accepted_opcode_is_run_against_litert():
+    tested = {opcode for name in SCENARIOS for opcode in describe(make(name).build()).opcodes}
+    assert set(OperatorConverter.converters) - tested == set()
