@@ -34,7 +34,7 @@ def tiny_model() -> bytes:
 
 
 def medians(runners: Mapping[str, Callable[[], object]], seconds: float) -> list[float]:
-    return [statistics.median(times) for times in alternate(runners, (), seconds, 0).values()]
+    return [statistics.median(times) for times in alternate(runners, (), seconds).values()]
 
 
 def command_start(model: Path) -> str:

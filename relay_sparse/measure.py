@@ -68,7 +68,6 @@ def bench(
             ours = compiler.compile(library)
         arrays = inputs_for(ours.inputs, inputs, seed)
         outputs = ours(*arrays)
-        loaders: dict[str, tuple[Any, ...]] = {OURS: (_load_library, library, ours.threads)}
         runners: dict[str, Callable[..., Any]] = {OURS: ours}
         note: str | None
         if library == Path(model):
@@ -76,18 +75,19 @@ def bench(
         elif not litert.is_installed():
             note = "LiteRT is left out: pip install ai-edge-litert"
         else:
-            settings = (model, options.signature, [array.shape for array in arrays], ours.threads)
             try:
-                peer = _load_litert(*settings)
+                peer = _load_litert(arrays, model, options.signature, ours.threads)
                 with without_lines(litert.LOG_MARKER):
                     note = _disagreement(outputs, peer(*arrays))
-                runners[LITERT], loaders[LITERT] = peer, (_load_litert, *settings)
+                runners[LITERT] = peer
             except (RuntimeError, ValueError) as error:
                 note = f"LiteRT cannot run the model: {error}"
         on_stage("Timing")
-        times = alternate(runners, arrays, seconds, _PAUSE_SECONDS * (ours.threads > 1))
+        times = alternate(runners, arrays, seconds, threaded=ours.threads > 1)
         on_stage("Measuring memory")
-        memory = {name: isolation.call(_memory, arrays, *load) for name, load in loaders.items()}
+        memory = {OURS: library_memory(library, arrays, ours.threads)}
+        if LITERT in runners:
+            memory[LITERT] = litert_memory(model, options.signature, arrays, ours.threads)
     measurements = {}
     for name, samples in times.items():
         median, low, high = (float(value) * 1e3 for value in np.percentile(samples, [50, 10, 90]))
@@ -102,13 +102,13 @@ def alternate(
     runners: Mapping[str, Callable[..., Any]],
     arguments: Sequence[Any],
     seconds: float,
-    pause: float,
+    threaded: bool = False,
 ) -> dict[str, list[float]]:
     """Seconds per call, taken in alternating blocks so that a change in load hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(_ROUNDS):
         for name, runner in runners.items():
-            time.sleep(pause)
+            time.sleep(_PAUSE_SECONDS * threaded)
             runner(*arguments)
             end = deadline = time.perf_counter()
             deadline += seconds / _ROUNDS
@@ -118,6 +118,17 @@ def alternate(
                 end = time.perf_counter()
                 times[name].append(end - start)
     return times
+
+
+def library_memory(path: PathLike, arrays: Sequence[np.ndarray], threads: int) -> int:
+    """The bytes that loading and running an exported library adds to a fresh process."""
+    return isolation.call(_memory, arrays, _load_library, path, threads)
+
+
+def litert_memory(
+    path: PathLike, signature: str | None, arrays: Sequence[np.ndarray], threads: int
+) -> int:
+    return isolation.call(_memory, arrays, _load_litert, path, signature, threads)
 
 
 def resident_bytes() -> int:
@@ -132,23 +143,23 @@ def _disagreement(outputs: Mapping[str, np.ndarray], expected: list[np.ndarray])
     return None
 
 
-def _load_library(path: Path, threads: int) -> Callable[..., Any]:
+def _load_library(_arrays: Any, path: PathLike, threads: int) -> Callable[..., Any]:
     return compiler.compile(path, threads=threads)
 
 
 def _load_litert(
-    path: PathLike, signature: str | None, shapes: list[tuple[int, ...]], threads: int
+    arrays: Sequence[np.ndarray], path: PathLike, signature: str | None, threads: int
 ) -> Callable[..., Any]:
     content = Path(path).read_bytes()
     entry = read_model(content).signature(signature)
-    return litert.Interpreter(content, entry, shapes, "xnnpack", threads)
+    return litert.Interpreter(content, entry, [array.shape for array in arrays], "xnnpack", threads)
 
 
 def _memory(arrays: list[np.ndarray], load: Callable[..., Any], *settings: Any) -> int:
     if load is _load_litert:
         import ai_edge_litert.interpreter  # noqa: F401  As with TVM, its own code is not counted.
     before = resident_bytes()
-    runner = load(*settings)
+    runner = load(arrays, *settings)
     for _ in range(3):
         runner(*arrays)
     return resident_bytes() - before

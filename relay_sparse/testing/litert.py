@@ -54,6 +54,7 @@ class Interpreter:
                     if tuple(shape) != subgraph.tensors[index].shape:
                         self._interpreter.resize_tensor_input(index, list(shape))
                 self._interpreter.allocate_tensors()
+        self.invoke = self._interpreter.invoke  # The first subgraph again, on the same inputs.
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         pairs = zip(self._subgraph.inputs, inputs, strict=True)

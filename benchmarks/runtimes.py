@@ -1,0 +1,71 @@
+"""One TFLite model, loaded into each runtime with the same inputs."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+
+import relay_sparse as relay
+from relay_sparse.frontends.reader import read_model
+from relay_sparse.runtime.model import CompiledModel
+from relay_sparse.testing import litert
+from tests.conformance.run import litert_answers, nearest_kernel_set
+
+from .timing import OURS, Ratio, Runner, duration
+
+LITERT = "LiteRT"
+
+
+def build(content: bytes, threads: int, shapes: Any = None) -> Any:
+    mod, params = relay.frontend.from_tflite(content, shapes)
+    return relay.build(mod, params=params, threads=threads)
+
+
+def contestants(
+    content: bytes, library: Any, inputs: Sequence[np.ndarray], threads: int
+) -> dict[str, Runner]:
+    """`run()` and `invoke()` alone, and each whole call from NumPy to NumPy, checked first."""
+    signature, shapes = read_model(content).signature(None), [array.shape for array in inputs]
+    kernel_sets = {
+        kernels: litert.Interpreter(content, signature, shapes, kernels, threads)
+        for kernels in ("xnnpack", "builtin")
+    }
+    model, answers = CompiledModel(library), litert_answers(kernel_sets, inputs)
+    for position, (name, actual) in enumerate(model(*inputs).items()):
+        nearest_kernel_set(name, actual, {key: found[position] for key, found in answers.items()})
+    module = relay.graph_executor.GraphModule(library["default"](tvm.cpu()))
+    for position, array in enumerate(inputs):
+        module.set_input(position, array)
+    peer = kernel_sets["xnnpack"]
+    return {
+        OURS: module.run,
+        LITERT: peer.invoke,
+        f"{OURS} call": lambda: model(*inputs),
+        f"{LITERT} call": lambda: peer(*inputs),
+    }
+
+
+def against_litert(times: dict[str, float]) -> dict[str, object]:
+    return {
+        OURS: duration(times[OURS]),
+        LITERT: duration(times[LITERT]),
+        f"vs {LITERT}": Ratio(times[LITERT] / times[OURS]),
+        "NumPy to NumPy": Ratio(times[f"{LITERT} call"] / times[f"{OURS} call"]),
+    }
+
+
+def openvino(content: bytes, inputs: Sequence[np.ndarray], threads: int) -> Runner | None:
+    """None for a model that OpenVINO cannot run."""
+    import openvino as ov
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    try:
+        model = ov.convert_model(io.BytesIO(content))
+        model.reshape({position: list(array.shape) for position, array in enumerate(inputs)})
+        request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
+        request.infer(list(inputs))
+    except Exception:
+        return None
+    return lambda: request.infer(share_outputs=True)
