@@ -1,22 +1,57 @@
 """The kernels that differ between CPUs and GPUs, chosen by the current `Target`."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 
-from tvm import te
+from tvm import relax, te
+from tvm.target import Target
 
+from ..targets import is_gpu
 from . import sparse_to_dense as cpu_sparse_to_dense
 from .cpu import csr as cpu_csr
 from .csr import Csr, Product
+from .gpu import csr as gpu_csr
+from .gpu import sparse_to_dense as gpu_sparse_to_dense
+from .gpu.schedule import schedule
 from .scalars import Expr
+
+_OPAQUE_PATTERN = 8
+_SCHEDULED_LATER = ContextVar("scheduled_later", default=False)
+
+
+def _on_gpu() -> bool:
+    return is_gpu(Target.current(allow_none=True))
 
 
 def sparse_to_dense(
     indices: te.Tensor, shape: Sequence[Expr], values: te.Tensor, default: te.Tensor
 ) -> te.Tensor:
-    return cpu_sparse_to_dense.sparse_to_dense(indices, shape, values, default)
+    kernels = gpu_sparse_to_dense if _on_gpu() else cpu_sparse_to_dense
+    return kernels.sparse_to_dense(indices, shape, values, default)
 
 
 def csr_product(
     matrix: Csr, dense: te.Tensor, form: Product, bias: te.Tensor | None = None
 ) -> te.Tensor:
-    return cpu_csr.csr_product(matrix, dense, form, bias)
+    return (gpu_csr if _on_gpu() else cpu_csr).csr_product(matrix, dense, form, bias)
+
+
+@contextlib.contextmanager
+def scheduling_after_fusion() -> Iterator[None]:
+    """Leave the kernels of operators that are lowered inside without loops, so that they fuse."""
+    token = _SCHEDULED_LATER.set(True)
+    try:
+        yield
+    finally:
+        _SCHEDULED_LATER.reset(token)
+
+
+def with_gpu_loops(builder: relax.BlockBuilder, lowered: relax.Expr) -> relax.Expr:
+    """Schedule an operator's kernel now: TVM's own pipeline knows none of our reducers."""
+    is_kernel = isinstance(lowered, relax.Call) and lowered.op.name == "relax.call_tir"
+    if is_kernel and not _SCHEDULED_LATER.get():
+        name = lowered.args[0]
+        scheduled = schedule(builder.get()[name]).with_attr("op_pattern", _OPAQUE_PATTERN)
+        builder.update_func(name, scheduled)
+    return lowered

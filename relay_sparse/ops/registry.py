@@ -8,6 +8,7 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from ..kernels import dispatch
 from ..kernels.scalars import INDEX, Expr, folded
 from ..targets import is_gpu
 
@@ -24,7 +25,6 @@ class Operator:
     def __init__(self, name: str, infer: Infer, lower: Lower) -> None:
         self.name = PREFIX + name
         self._lower = lower
-        self._lower_on_gpu = lower
         attributes = {
             "FInferType": lambda call, _context: self._result_type(call),
             "FLegalize": self._legalize,
@@ -41,11 +41,6 @@ class Operator:
         result = self._result_type(relax.Call(self.op, operands, attrs))
         return relax.Call(self.op, operands, attrs, ret_ty=result)
 
-    def on_gpu(self, lower: Lower) -> Lower:
-        """Decorate the lowering that replaces the default one on GPU targets."""
-        self._lower_on_gpu = lower
-        return lower
-
     def _result_type(self, call: relax.Call) -> tvm.ir.Type:
         result = self._infer(call)
         return _rank_only(result) if any(map(_lacks_extents, call.args)) else result
@@ -53,8 +48,9 @@ class Operator:
     def _legalize(self, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         if any(map(_lacks_extents, call.args)):
             call = self(*(with_extents(builder, arg) for arg in call.args), attrs=call.attrs)
+        lowered = self._lower(builder, call)
         on_gpu = is_gpu(tvm.target.Target.current(allow_none=True))
-        return (self._lower_on_gpu if on_gpu else self._lower)(builder, call)
+        return dispatch.with_gpu_loops(builder, lowered) if on_gpu else lowered
 
 
 @dataclass(frozen=True)

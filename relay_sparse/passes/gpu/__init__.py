@@ -1,21 +1,37 @@
 """The pipeline's steps for GPU targets."""
 
 from collections.abc import Callable
+from typing import Any
 
 import tvm
-from tvm import relax, tirx
-from tvm.relax.backend.cpu_generic.pipeline import finalize_passes
+from tvm import relax
+from tvm.relax.backend.cpu_generic import pipeline as stock
+from tvm.target import Target
 
+from ...kernels import dispatch
+from ...kernels.gpu.schedule import schedule
+from ...runtime.cuda import precise_math
 from ..origins import Origins
+from .capture import capture_graphs
+from .layers import lower_layers
 
 __all__ = ["build", "finalize_passes", "layer_steps", "schedule"]
 
-build = relax.build
-
 
 def layer_steps(origins: Origins) -> dict[str, Callable[[tvm.IRModule], tvm.IRModule]]:
-    return {}
+    return {"layers": lambda mod: lower_layers(mod, origins), "legalize_unscheduled": _legalize}
 
 
-def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    raise NotImplementedError("GPU targets have no schedules yet")
+def _legalize(mod: tvm.IRModule) -> tvm.IRModule:
+    with dispatch.scheduling_after_fusion():
+        return relax.transform.LegalizeOps()(mod)
+
+
+def finalize_passes(target: Target) -> list[tvm.transform.Pass]:
+    plan_memory, *rest = stock.finalize_passes(target)
+    return [plan_memory, *([capture_graphs] if target.kind.name == "cuda" else []), *rest]
+
+
+def build(mod: tvm.IRModule, target: Target, **options: Any) -> tvm.runtime.Executable:
+    with precise_math():
+        return relax.build(mod, target, **options)
