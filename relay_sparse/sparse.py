@@ -67,6 +67,8 @@ class CSRNDArray:
                 f"cannot multiply a matrix of shape {self.shape} by an array of shape {x.shape}"
             )
         dtype, working = _product_dtypes(self.dtype, x.dtype)
+        if not x.size * self.shape[0]:  # NumPy gives an empty array strides that TVM refuses.
+            return np.zeros((self.shape[0], *x.shape[1:]), dtype)
         data = (
             self.data
             if working == self.dtype

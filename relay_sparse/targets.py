@@ -25,6 +25,9 @@ def resolve_target(spec: TargetLike = "llvm") -> Target:
             del options["mcpu"]
         if options.keys().isdisjoint(_CPU_OPTIONS):
             options |= _this_cpu()
+        known = codegen.llvm_get_cpu_archlist(Target({**options, "mcpu": "generic"}))
+        if options.setdefault("mcpu", "generic") not in ["generic", *known]:
+            raise ValueError(f"LLVM knows no CPU called {options['mcpu']!r} for this architecture")
         return Target(options)
     if options["kind"] == "cuda" and "arch" not in options:
         options["arch"] = _this_gpu()
@@ -42,7 +45,7 @@ def cpu_features(target: Target) -> frozenset[str]:
 
 def architecture(target: Target) -> str:
     """The first part of an LLVM target's triple, such as "x86_64"."""
-    return str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple()).split("-")[0]
+    return str(target.attrs.get("mtriple") or _this_triple()).split("-")[0]
 
 
 def is_gpu(target: Target | None) -> bool:
@@ -53,7 +56,11 @@ def _options(spec: TargetLike) -> dict[str, Any]:
     if isinstance(spec, Mapping):
         return dict(spec) if "kind" in spec else _options(Target(dict(spec)))
     if isinstance(spec, Target):
-        return dict(json.loads(str(spec)))
+        options = dict(json.loads(str(spec)))
+        # TVM fills in this machine's triple, so that `Target("llvm")` seems to name a CPU.
+        if options.keys() & _CPU_OPTIONS == {"mtriple"} and options["mtriple"] == _this_triple():
+            del options["mtriple"]
+        return options
     if spec.lstrip().startswith("{"):
         return _options(json.loads(spec))
     kind, *flags = shlex.split(spec) or [""]
@@ -61,7 +68,7 @@ def _options(spec: TargetLike) -> dict[str, Any]:
         if flags or kind not in tvm.target.list_tags():
             raise ValueError(f'unknown target {spec!r}; try "llvm" or "cuda -arch=sm_90"')
         return _options(Target(kind))
-    options: dict[str, Any] = {"kind": kind}
+    options = {"kind": kind}
     for flag in flags:
         name, has_value, value = flag.lstrip("-").partition("=")
         if name in _LIST_OPTIONS:
@@ -71,11 +78,15 @@ def _options(spec: TargetLike) -> dict[str, Any]:
     return options
 
 
+def _this_triple() -> str:
+    return str(codegen.llvm_get_system_triple())
+
+
 def _this_cpu() -> dict[str, Any]:
     present = host_features()
     known = EXTENSIONS.get(platform.machine(), {})
     return {
-        "mtriple": str(codegen.llvm_get_system_triple()),
+        "mtriple": _this_triple(),
         "mcpu": str(codegen.llvm_get_system_cpu()),
         "mattr": [f"-{name}" for name in known if name not in present]
         + [f"+{name}" for name in known if name in present],

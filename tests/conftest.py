@@ -18,6 +18,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("TVM_NUM_THREADS", "3")
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
 
+from tests import devices  # noqa: E402
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_build_cache(tmp_path_factory):
@@ -26,6 +28,6 @@ def private_build_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session")
-def target():
-    return "llvm"
+@pytest.fixture(scope="session", params=devices.NAMES)
+def target(request):
+    return devices.target(request.param)

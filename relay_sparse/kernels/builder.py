@@ -17,6 +17,7 @@ from tvm import te, tirx
 from .scalars import (
     INDEX,
     Expr,
+    as_divisor,
     as_index,
     as_value,
     dtype_of,
@@ -186,7 +187,7 @@ class Kernel:
 
         def on_every_thread() -> None:
             pool = self.let(tirx.call_packed("runtime.NumThreads"), "pool")
-            threads = self.let(smaller(pool, tasks), "threads")
+            threads = self.let(as_divisor(smaller(pool, tasks)), "threads")
             with self.parallel(threads) as thread:
                 body(*(self.let((thread + end) * tasks // threads) for end in (0, 1)))
 
@@ -237,6 +238,7 @@ def extern(
     inputs: Sequence[te.Tensor],
     outputs: Sequence[tuple[Sequence[Expr], str]],
     body: Callable[..., None],
+    attrs: dict[str, Any] | None = None,
 ) -> list[te.Tensor]:
     """The tensors, each a (shape, dtype), that `body(kernel, *inputs, *outputs)` fills."""
 
@@ -254,6 +256,7 @@ def extern(
         list(inputs),
         statements,
         name=name,
+        attrs=attrs,
         in_buffers=[declare(x.shape, x.dtype, f"in{i}") for i, x in enumerate(inputs)],
         out_buffers=[declare(shapes[i], out[1], f"out{i}") for i, out in enumerate(outputs)],
     )

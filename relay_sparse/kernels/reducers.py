@@ -7,12 +7,11 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from .scalars import Expr, as_value, dtype_of, highest, is_float, lowest
+from .scalars import PURE, Expr, as_value, dtype_of, highest, is_float, lowest
 
 # combine(reducer name, field, *accumulators, *values) is one field of a reducer's result. Keeping
 # it opaque until code generation lets a schedule find the reducer and its values after fusion.
 COMBINE = "tirx.relay_sparse.combine"
-_PURE = 1
 
 Fields = Sequence[Expr]
 
@@ -42,6 +41,11 @@ class Reducer:
     def identity(self, dtypes: Sequence[str]) -> list[Expr]:
         return self._checked(self._identity(*dtypes), dtypes, "identity")
 
+    def check(self, dtypes: Sequence[str]) -> None:
+        """Report a faulty function where the reducer is used, not from inside the compiler."""
+        self.identity(dtypes)
+        self.combine(*([tirx.Var(side, dtype) for dtype in dtypes] for side in "ab"))
+
     def combine(self, a: Fields, b: Fields) -> list[Expr]:
         return self._apply(self._combine, a, b)
 
@@ -58,7 +62,7 @@ class Reducer:
             pairs = zip(values, identity, strict=True)
             values = [tirx.if_then_else(where, value, neutral) for value, neutral in pairs]
         a, b = ([tirx.Var(side, dtype) for dtype in dtypes] for side in "ab")
-        self.combine(a, b)  # Report a faulty combiner here, not from inside the compiler.
+        self.check(dtypes)
         name = tvm.ir.StringImm(self.name)
         results = [
             tirx.call_intrin(dtype, COMBINE, name, tirx.const(field, "int32"), *a, *b)
@@ -102,7 +106,7 @@ def _expand(call: Expr) -> Expr:
     return reducer.combine(accumulators, values)[int(call.args[1])]
 
 
-tvm.ir.register_op_attr(COMBINE, "TCallEffectKind", _PURE)
+tvm.ir.register_op_attr(COMBINE, "TCallEffectKind", PURE)
 tirx.register_intrin_lowering(COMBINE, "default", f=_expand)
 
 

@@ -15,6 +15,7 @@ from tvm import tirx
 Expr = Any
 
 INDEX = "int64"
+PURE = 1  # the TCallEffectKind of an intrinsic without side effects
 _TYPICAL_SYMBOLIC_EXTENT = 1 << 16
 
 
@@ -110,11 +111,14 @@ def ravel(coordinates: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     return position
 
 
+def as_divisor(extent: Expr) -> Expr:
+    """An extent that is safe to divide by: TVM may move a division out of an empty loop."""
+    return larger(extent, 1)
+
+
 def unravel(position: Expr, shape: Sequence[Expr]) -> list[Expr]:
     coordinates = []
-    for extent in reversed(shape[1:]):
-        # An empty loop never runs, but TVM refuses even to write a division by zero.
-        divisor = 1 if static(extent) == 0 else extent
+    for divisor in map(as_divisor, reversed(shape[1:])):
         coordinates.append(position % divisor)
         position = position // divisor
     return [position, *reversed(coordinates)][: len(shape)]

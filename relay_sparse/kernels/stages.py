@@ -20,7 +20,9 @@ from .reducers import Reducer
 from .scalars import (
     INDEX,
     Expr,
+    as_divisor,
     as_index,
+    dtype_of,
     estimate,
     find_all,
     folded,
@@ -235,10 +237,18 @@ def _flatten(kernel: Kernel, views: dict[Any, Array], stage: Stage) -> Stage:
 
     def flat(load: Expr) -> Expr:
         array = view(load.source)
-        return array[analyzer.simplify(ravel(load.indices, array.shape))]
+        position = analyzer.simplify(ravel(load.indices, array.shape))
+        return array[tvm_ffi.structural_map(position, ((tirx.FloorDiv, tirx.FloorMod), _guarded))]
 
     stage = stage.rewritten(lambda value: map_loads(value, flat))
     return dataclasses.replace(stage, outputs=[view(buffer) for buffer in stage.outputs])
+
+
+def _guarded(division: Expr) -> Expr:
+    by_extent = dtype_of(division) == INDEX and not find_all(division.b, tvm.ir.TensorLoad)
+    if not by_extent or static(division.b) is not None:
+        return division
+    return type(division)(division.a, as_divisor(division.b))
 
 
 def _merge_axes(stage: Stage) -> Stage:

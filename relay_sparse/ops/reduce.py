@@ -96,6 +96,8 @@ def _register(name: str, row: _Row) -> Operator:
                 name, attrs.index_dtype, [data.shape[axis] for axis in attrs.axes], data.ndim
             )
         shape = compute.reduced_shape(data.shape, attrs.axes, attrs.keepdims)
+        if name == "comm_reduce":
+            Reducer.by_name[attrs.reducer].check([field.dtype for field in [data, *others]])
         if name == "comm_reduce" and others:
             return tvm.ir.TupleType([tensor_type(shape, field.dtype) for field in [data, *others]])
         return tensor_type(shape, attrs.index_dtype or data.dtype)
@@ -245,13 +247,8 @@ def comm_reducer(
         exclude: bool = False,
         where: Any = None,
     ) -> Any:
-        fields = list(
-            data.fields
-            if isinstance(data, relax.Tuple)
-            else data
-            if isinstance(data, tuple | list)
-            else [data]
-        )
+        data = list(data.fields) if isinstance(data, relax.Tuple) else data
+        fields = list(data) if isinstance(data, tuple | list) else [data]
         loops = axis if isinstance(axis, tuple | list) else [axis]
         if loops and isinstance(loops[0], tirx.IterVar):
             results = reducer.reduce(fields, loops, where)

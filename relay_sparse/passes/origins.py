@@ -1,12 +1,12 @@
 """Which variables of the source each kernel computes, and why a layer got its kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 import tvm
 from tvm import relax
 
-from .graph import Graph, Replacement, Var, operands, rewrite
+from .graph import Var, operands
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Origins:
     twins: dict[Var, Var] = field(default_factory=dict)
     _source: dict[Var, list[Var]] = field(default_factory=dict)
     _computed: dict[Var, list[Var]] = field(default_factory=dict)
-    _numbered: list[Var] = field(default_factory=list)
+    _by_number: dict[Hashable, list[Var]] = field(default_factory=dict)
 
     def choose(self, var: Var, method: str, reason: str, density: float | None = None) -> None:
         self.choices[var] = LayerChoice(str(var.name), method, reason, density)
@@ -42,8 +42,7 @@ class Origins:
         self._source = {binding.var: operands(binding.value) for binding in _bindings(mod)}
         return mod
 
-    def number_calls(self, mod: tvm.IRModule) -> tvm.IRModule:
-        """Before fusion, which renames variables but keeps each call's span."""
+    def before_grouping(self, mod: tvm.IRModule) -> tvm.IRModule:
         present = {b.var: self.twins.get(b.var, b.var) for b in _bindings(mod)}
         # Where legalisation learns a shape it makes a new variable with the old one's name.
         remade = {str(var.name): var for var in self._source.keys() - present.values()}
@@ -51,39 +50,53 @@ class Origins:
             var: original if original in self._source else remade.get(str(var.name))
             for var, original in present.items()
         }
-        surviving = set(stands_for.values())
-        claimed: set[Var] = set()
-        for var, original in stands_for.items():
-            if original in self._source and original not in claimed:
-                self._computed[var] = self._absorbed(original, surviving)
-                claimed.add(original)
-
-        def numbered(var: Var, call: relax.Call) -> Replacement:
-            self._numbered.append(var)
-            span = tvm.ir.Span(tvm.ir.SourceName("call"), len(self._numbered), 0, 0, 0)
-            return lambda _: relax.Call(call.op, call.args, call.attrs, call.ty_args, span, call.ty)
-
-        def plan(graph: Graph) -> dict[Var, Replacement]:
-            return {
-                var: numbered(var, graph.values[var]) for var in graph.values if graph.op_name(var)
-            }
-
-        return rewrite(mod, plan)
-
-    def read_groups(self, mod: tvm.IRModule) -> tvm.IRModule:
-        """After FuseOps, while each group is still a function of numbered calls."""
-        computed = {}
+        surviving, claimed, numbers = set(stands_for.values()), set[Var](), dict[Var, Hashable]()
         for binding in _bindings(mod):
-            calls = [binding.value]
-            if isinstance(callee := getattr(binding.value, "op", None), tvm.ir.GlobalVar):
-                calls = [inner.value for inner in _function_bindings(mod[callee])]
-            spans = [
-                call.span for call in calls if call.span and call.span.source_name.name == "call"
-            ]
-            members = [self._numbered[span.line - 1] for span in spans]
-            computed[binding.var] = [v for var in members for v in self._computed.get(var, [])]
-        self._computed = computed
+            numbers[binding.var] = number = self._number(mod, binding.value, numbers, [])
+            original = stands_for[binding.var]
+            if original is not None and original not in claimed:
+                self._by_number.setdefault(number, []).extend(self._absorbed(original, surviving))
+                claimed.add(original)
         return mod
+
+    def after_grouping(self, mod: tvm.IRModule) -> tvm.IRModule:
+        """FuseOps renames variables and shares equal groups, so calls are known by their inputs."""
+        numbers: dict[Var, Hashable] = {}
+        for binding in _bindings(mod):
+            calls: list[Hashable] = []
+            numbers[binding.var] = self._number(mod, binding.value, numbers, calls)
+            self._computed[binding.var] = [
+                v for call in calls for v in self._by_number.get(call, [])
+            ]
+        return mod
+
+    def _number(
+        self,
+        mod: tvm.IRModule,
+        value: relax.Expr,
+        numbers: dict[Var, Hashable],
+        calls: list[Hashable],
+    ) -> Hashable:
+        """Equal for equal computations, grouped or not; those of operators also go to `calls`."""
+        if isinstance(value, relax.Tuple):
+            return tuple(self._number(mod, field, numbers, calls) for field in value.fields)
+        if isinstance(value, relax.TupleGetItem):
+            whole = self._number(mod, value.tuple_value, numbers, calls)
+            return whole[value.index] if isinstance(whole, tuple) else f"{whole}[{value.index}]"
+        if isinstance(value, tvm.ir.GlobalVar):
+            return str(value.name_hint)
+        if not isinstance(value, relax.Call):
+            is_tensor = isinstance(value.ty, relax.TensorType | tvm.ir.TupleType)
+            return numbers.get(value, hash(value)) if is_tensor else None
+        arguments = tuple(self._number(mod, argument, numbers, calls) for argument in value.args)
+        callee = mod[value.op] if isinstance(value.op, tvm.ir.GlobalVar) else None
+        if callee is not None and callee.attrs.get("Primitive"):
+            inner = dict(zip(callee.params, arguments, strict=True))
+            for binding in _function_bindings(callee):
+                inner[binding.var] = self._number(mod, binding.value, inner, calls)
+            return self._number(mod, callee.body.body, inner, calls)
+        calls.append(hash((getattr(value.op, "name", ""), arguments)))
+        return calls[-1]
 
     def kernels(self, mod: tvm.IRModule) -> Iterator[KernelReport]:
         for binding in _bindings(mod):

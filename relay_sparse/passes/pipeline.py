@@ -16,9 +16,13 @@ from ..targets import TargetLike, is_gpu, resolve_target
 from . import gpu
 from .cpu_layers import lower_layers
 from .fold_constants import fold_constants
+from .order_bindings import order_bindings
 from .origins import KernelReport, LayerChoice, Origins
+from .skip_dense import skip_dense
 
 __all__ = ["KernelReport", "LayerChoice", "compile_module", "pipeline"]
+
+_OPAQUE_PATTERN = 8
 
 Step = Callable[[tvm.IRModule], tvm.IRModule]
 
@@ -83,10 +87,12 @@ def _steps(
             relax.backend.DispatchSortScan(),
             transform.LegalizeOps(),
             transform.AnnotateTIROpPattern(),
+            _each_kernel(_unfusable_if_it_takes_scalars),
         ),
-        "number_calls": origins.number_calls,
+        "before_grouping": origins.before_grouping,
         "group": transform.FuseOps(fuse_opt_level=2),
-        "read_groups": origins.read_groups,
+        "after_grouping": origins.after_grouping,
+        "order": order_bindings,
         "fuse": _sequence(transform.FuseTIR(), transform.RewriteDataflowReshape()),
         "report": write_report,
         "drop_unused": transform.DeadCodeElimination(),
@@ -97,7 +103,16 @@ def _steps(
 
 def _cpu_layers(origins: Origins, threads: int | None) -> dict[str, Step]:
     planned = resolve_threads(threads)
-    return {"layers": lambda mod: lower_layers(mod, origins, planned)}
+    return {
+        "skip_dense": lambda mod: skip_dense(mod, origins),
+        "layers": lambda mod: lower_layers(mod, origins, planned),
+    }
+
+
+def _unfusable_if_it_takes_scalars(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """FuseTIR fails on the scalar parameters that an extent such as `n * 8` brings."""
+    takes_scalars = not all(map(tirx.is_buffer_var, function.params))
+    return function.with_attr("op_pattern", _OPAQUE_PATTERN) if takes_scalars else function
 
 
 def _sequence(*passes: tvm.transform.Pass) -> Step:

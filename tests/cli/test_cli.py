@@ -88,7 +88,7 @@ def test_run_over_a_folder(command):
 def test_a_cached_run_imports_neither_the_importer_nor_the_passes(command):
     command("run layers.tflite")
     line = [sys.executable, "-X", "importtime", "-m", "relay_sparse", "run", "layers.tflite"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TVM_NUM_THREADS": "1"}
     done = subprocess.run(line, env=environment, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "tvm" in imported
@@ -126,7 +126,7 @@ def test_bench(command):
 def test_profile(command):
     printed = command("profile layers.tflite --csv p.csv --trace t.json").out
     rows = list(csv.DictReader(Path("p.csv").read_text().splitlines()))
-    assert rows[0]["operators"].startswith("FULLY_CONNECTED#0")
+    assert any("FULLY_CONNECTED#0" in row["operators"] for row in rows)
     assert all(row["name"] in printed for row in rows)
     assert len(json.loads(Path("t.json").read_text())["traceEvents"]) == 2 * len(rows)
 

@@ -6,7 +6,7 @@ from ..builder import Kernel
 from ..stages import Stage, reschedule
 from .elementwise import emit_elementwise
 from .reduction import emit_reduction
-from .transcendental import expand_transcendentals
+from .transcendental import replace_transcendentals
 
 
 def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -14,4 +14,4 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
         (emit_reduction if stage.reduce else emit_elementwise)(k, stage)
 
     scheduled = reschedule(function, emit)
-    return scheduled.with_body(expand_transcendentals(scheduled.body))
+    return scheduled.with_body(replace_transcendentals(scheduled.body))

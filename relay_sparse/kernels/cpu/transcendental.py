@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ..scalars import Expr, element_dtype, lanes_of, splat, vector_dtype
+from ..scalars import PURE, Expr, element_dtype, lanes_of, splat, vector_dtype
 
 # Adding this rounds a small float to an integer, which is left in the low mantissa bits.
 _ROUNDER = 1.5 * 2**23
@@ -95,12 +95,25 @@ def _erf(x: Expr) -> Expr:
     return _odd(x, 0.5, _ERF_SERIES, far)
 
 
-_EXPANSIONS = {"tirx.exp": _exp, "tirx.sigmoid": _sigmoid, "tirx.tanh": _tanh, "tirx.erf": _erf}
+def _intrinsic(name: str, expansion: Callable[[Expr], Expr]) -> str:
+    """An operator that is expanded only after TVM's simplifier, which cannot copy a Let."""
+    operator = f"tirx.relay_sparse.{name}"
+    tvm.ir.register_op_attr(operator, "TCallEffectKind", PURE)
+    tirx.register_intrin_lowering(operator, "default", f=lambda call: expansion(call.args[0]))
+    return operator
 
 
-def expand_transcendentals(node: Any) -> Any:
-    def expand(call: Expr) -> Expr:
-        expansion = _EXPANSIONS.get(getattr(call.op, "name", ""))
-        return expansion(call.args[0]) if expansion and element_dtype(call) == "float32" else call
+_REPLACEMENTS = {
+    f"tirx.{name}": _intrinsic(name, expansion)
+    for name, expansion in {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf}.items()
+}
 
-    return tvm_ffi.structural_map(node, (tvm.ir.Call, expand))
+
+def replace_transcendentals(node: Any) -> Any:
+    def replace(call: Expr) -> Expr:
+        operator = _REPLACEMENTS.get(getattr(call.op, "name", ""))
+        if operator is None or element_dtype(call) != "float32":
+            return call
+        return tirx.call_intrin(call.ty, operator, call.args[0])
+
+    return tvm_ffi.structural_map(node, (tvm.ir.Call, replace))
