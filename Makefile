@@ -10,8 +10,9 @@ demo: .venv/.installed
 test: .venv/.installed-test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
+# Needs Debian's qemu-user and g++-aarch64-linux-gnu.
 test-aarch64: .venv/.installed-test
-	$(BIN)/python -m pytest -m aarch64 $(ARGS)
+	$(BIN)/python -m pytest -m aarch64 tests/aarch64 $(ARGS)
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .

@@ -58,7 +58,7 @@ def const(value: AnyValue, dtype: str | None = None) -> relax.Expr:
     if isinstance(value, tvm.runtime.Tensor):
         return as_tensor(value, dtype)
     array = np.asarray(value)
-    narrowed = array.astype(dtype or _NARROWED.get(str(array.dtype), array.dtype))
+    narrowed = array.astype(dtype or _NARROWED.get(array.dtype.name, array.dtype.name))
     if dtype is None and array.dtype.kind == "i" and not np.array_equal(narrowed, array):
         raise OverflowError('the constant does not fit int32; pass dtype="int64"')
     return as_tensor(narrowed)

@@ -88,7 +88,8 @@ class CSRNDArray:
     __matmul__ = dot
 
     def __repr__(self) -> str:
-        return f"CSRNDArray(shape={self.shape}, dtype={self.dtype}, nnz={self.nnz}, device={self.device})"
+        fields = f"shape={self.shape}, dtype={self.dtype}, nnz={self.nnz}, device={self.device}"
+        return f"CSRNDArray({fields})"
 
 
 def array(

@@ -4,14 +4,14 @@ import json
 import platform
 import shlex
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
 
 from .runtime.host import EXTENSIONS, host_features
 
-TargetLike = str | Mapping[str, Any] | Target
+TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
 _LIST_OPTIONS = frozenset({"mattr", "keys", "libs", "cl-opt"})
 _CPU_OPTIONS = frozenset({"mcpu", "mattr", "mtriple"})

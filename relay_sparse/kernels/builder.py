@@ -14,6 +14,7 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
+from ..targets import is_gpu
 from .scalars import (
     INDEX,
     Expr,
@@ -148,8 +149,8 @@ class Kernel:
 
     def loop(self, start: Expr, stop: Expr = None) -> Any:
         """A serial loop over `range(start, stop)` or `range(start)`."""
-        bounds = (0, start) if stop is None else (start, stop)
-        return self._for(*bounds, tirx.ForKind.SERIAL)
+        start, stop = (0, start) if stop is None else (start, stop)
+        return self._for(start, stop, tirx.ForKind.SERIAL)
 
     def parallel(self, extent: Expr) -> Any:
         """A loop whose iterations are independent, shared among CPU or GPU threads."""
@@ -264,7 +265,9 @@ def extern(
 
 
 def _needs_threads(tasks: Expr, work: Expr) -> Expr:
-    return False if static(tasks) in (0, 1) else folded(work) >= THREADED_WORK
+    if static(tasks) in (0, 1):
+        return False
+    return is_gpu(tvm.target.Target.current(allow_none=True)) or folded(work) >= THREADED_WORK
 
 
 def _declare(size: Expr, dtype: str, name: str, scope: str = "", alignment: int = -1) -> Any:

@@ -17,7 +17,7 @@ MALFORMED = "sparse matrix: indptr decreases or passes the end, or a column inde
 
 
 class Csr(NamedTuple):
-    """Tensors or `Array`s. 3-D `data` holds blocks (BSR); `indices` and `indptr` then count blocks."""
+    """Tensors or `Array`s. 3-D `data` holds blocks (BSR), which the other two then count."""
 
     data: Any
     indices: Any

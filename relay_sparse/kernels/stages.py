@@ -120,7 +120,7 @@ def _parse(statement: Any) -> Stage | None:
     if block.alloc_buffers or block.match_buffers or mentions(list(loops.values()), loops):
         return None
 
-    spatial, reduce, bound = [], [], {}
+    spatial, reduce, bound = list[Axis](), list[Axis](), {}
     for iterator, value in zip(block.iter_vars, statement.iter_values, strict=True):
         if value not in loops and static(value) != 0:
             return None

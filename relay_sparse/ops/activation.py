@@ -22,7 +22,7 @@ def _infer(call: relax.Call) -> relax.TensorType:
 
 def _lower(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     def hard_swish(data: te.Tensor) -> te.Tensor:
-        return te.compute(data.shape, lambda *at: hard_swish_of(data[at]), name="hard_swish")
+        return te.compute(data.shape, lambda *at: hard_swish_of(data(*at)), name="hard_swish")
 
     return builder.call_te(hard_swish, call.args[0])
 

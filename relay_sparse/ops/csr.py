@@ -38,9 +38,8 @@ def check_matrix(
         if len(part.shape) != 1:
             raise ValueError(f"{name}: {label} must be a vector, not of shape {list(part.shape)}")
     if len(data.shape) != 1 and not (blocks and len(data.shape) == 3):
-        raise ValueError(
-            f"{name}: data must have rank {'1 (CSR) or 3 (BSR)' if blocks else 1}, not {len(data.shape)}"
-        )
+        ranks = "1 (CSR) or 3 (BSR)" if blocks else "1"
+        raise ValueError(f"{name}: data must have rank {ranks}, not {len(data.shape)}")
     if provably_different(data.shape[0], indices.shape[0]):
         raise ValueError(
             f"{name}: data has {data.shape[0]} entries but indices has {indices.shape[0]}"

@@ -56,7 +56,8 @@ def check_arguments(
     if provably_different(coordinates, len(shape)):
         reject(
             ValueError,
-            f"sparse_indices has {coordinates} coordinates per entry but output_shape has {len(shape)}",
+            f"sparse_indices has {coordinates} coordinates per entry "
+            f"but output_shape has {len(shape)}",
         )
     if any((static(extent) or 0) < 0 for extent in shape):
         reject(ValueError, f"output_shape {list(shape)} has a negative extent")

@@ -90,9 +90,9 @@ def zero_padding(graph: Graph, var: Var, zero: float = 0) -> list[int] | None:
 
 def match_step(graph: Graph, var: Var, source: Var, image: Image) -> Step | None:
     """`var` as an operation on `source`, whose extents are `image`."""
-    name, call = graph.op_name(var), graph.values.get(var)
-    if not name or not same_extents(var, source):
+    if not graph.op_name(var) or not same_extents(var, source):
         return None
+    name, call = graph.op_name(var), graph.values[var]
     if name == "sparse.qnn_add":
         attrs = call.attrs
 

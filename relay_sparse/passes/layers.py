@@ -173,7 +173,7 @@ def _sparse_dense(graph: Graph, var: Var) -> Layer | None:
     if (shape := static_shape([out[1], extents[1]])) is None:
         return None
     try:
-        layout = scipy.sparse.bsr_array if np.ndim(parts[0]) == 3 else scipy.sparse.csr_array
+        layout = scipy.sparse.bsr_array if call.args[1].ty.ndim == 3 else scipy.sparse.csr_array
         matrix = layout(tuple(parts), shape=shape, copy=True)
         matrix.check_format(full_check=True)
     except ValueError:

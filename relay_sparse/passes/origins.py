@@ -110,7 +110,7 @@ class Origins:
 
     def _absorbed(self, var: Var, surviving: set[Var]) -> list[Var]:
         """`var` and the source variables that vanished into it, earliest first."""
-        found, stack = {}, [var]
+        found, stack = dict[Var, None](), [var]
         while stack:
             found[current := stack.pop()] = None
             inputs = self._source[current]

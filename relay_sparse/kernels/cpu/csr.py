@@ -196,7 +196,7 @@ def _strip(
         sparse_row(
             k,
             totals,
-            *operands.span(block_row),
+            operands.span(block_row),
             lambda entry: [
                 (depth * width, weight) for depth, weight in operands.terms(entry, within)
             ],

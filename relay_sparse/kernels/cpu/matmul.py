@@ -103,7 +103,7 @@ class _Tiling:
 def layer_kernel(
     layer: Layer, constants: Constants
 ) -> Callable[[Kernel, Array, Array, Mapping[Var, Array]], None]:
-    """`body(kernel, source, out, tensors)` for constant weights. Quantised sources come in pairs."""
+    """`body(kernel, source, out, tensors)` for constant weights; 8-bit sources come in pairs."""
     arithmetic, columns, out_image = arithmetic_of(layer), layer.output.channels, layer.output
     tiling = _Tiling.plan(product([out_image.batch, out_image.pixels]), columns, arithmetic)
     words = arithmetic.words(layer.weights)

@@ -21,13 +21,12 @@ def multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
 def sparse_row(
     k: Kernel,
     totals: Sequence[Cell],
-    start: Expr,
-    stop: Expr,
+    span: Sequence[Expr],
     nonzero: Callable[[Expr], Sequence[tuple[Expr, Expr]]],
     load: Callable[[Expr, int], Expr],
     mac: MultiplyAdd = multiply_add,
 ) -> None:
-    """Add to `totals` each nonzero in `start:stop` times its vectors of the dense side.
+    """Add to `totals` each nonzero in `range(*span)` times its vectors of the dense side.
 
     `nonzero(entry)` lists (offset, weight) pairs; `load(offset, v)` is the vector for `totals[v]`.
     """
@@ -39,7 +38,7 @@ def sparse_row(
             for v, cell in enumerate(cells):
                 cell.value = mac(cell.value, load(offset, v), weight)
 
-    start, stop = k.let(start, "start"), k.let(stop, "stop")
+    start, stop = map(k.let, span)
     copies = min(4, floor_power_of_two(_CHAINS // len(totals)))
     if copies > 1:
         zero = splat(tirx.const(0, element_dtype(totals[0].value)), lanes)

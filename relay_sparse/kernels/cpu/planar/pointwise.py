@@ -180,7 +180,7 @@ class SparsePointwise(Pointwise):
             sparse_row(
                 k,
                 totals,
-                *(as_index(self.starts[block * self.rows + row + end]) for end in (0, 1)),
+                [as_index(self.starts[block * self.rows + row + end]) for end in (0, 1)],
                 lambda entry: [
                     (
                         as_index(self.entries[2 * entry]),

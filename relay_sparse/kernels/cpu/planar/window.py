@@ -239,7 +239,7 @@ class Depthwise(_Reader):
 
 
 class Unfold(_Reader):
-    """Copy each tap of a convolution's window to a plane of its own; a 1x1 product does the rest."""
+    """Copy each tap of a window to a plane of its own; a 1x1 product does the rest."""
 
     def __init__(self, layer: Layer, constants: Constants) -> None:
         super().__init__(layer, constants, natural_order=True)
