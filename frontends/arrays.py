@@ -14,7 +14,7 @@ from tvm import relax, te, tirx
 from relay_sparse.kernels.scalars import Expr, as_index, product
 
 from .graph import Graph, Rule, Value
-from .symbolic import all_of, any_of, counted_axis, is_static, minimum, require, select
+from .symbolic import all_of, any_of, divisor, is_static, minimum, require, select
 
 Index = list[Expr]
 _FOLDED_ELEMENTS = 64
@@ -97,17 +97,37 @@ def rearrange(
     return graph.generate(shape, lambda index, x: x(*map(as_index, source(index))), value)
 
 
-def crop(graph: Graph, value: Value, starts: Sequence[Expr], shape: Sequence[Expr]) -> Value:
-    if graph.same(graph.shape(value), shape):
+def crop(
+    graph: Graph,
+    value: Value,
+    starts: Sequence[Expr],
+    shape: Sequence[Expr],
+    steps: Sequence[Expr] | None = None,
+) -> Value:
+    """The part of `shape` from `starts` on, which must be inside `value`."""
+    walks = list(zip(starts, steps or [1] * len(shape), shape, graph.shape(value), strict=True))
+    cuts = {
+        axis: (start, start + (size - 1) * step + 1, step)
+        for axis, (start, step, size, whole) in enumerate(walks)
+        if not graph.same([step, size], [1, whole])
+    }
+    if not cuts:
         return value
-    return rearrange(
-        graph, value, shape, lambda index: [i + s for i, s in zip(index, starts, strict=True)]
-    )
+    if not is_known(value) and all(
+        is_static(*walks[axis]) and min(walks[axis][1:]) > 0 for axis in cuts
+    ):
+        bounds = ([int(n) for n in column] for column in zip(*cuts.values(), strict=True))
+        return relax.op.strided_slice(graph.expr(value), list(cuts), *bounds)
+
+    def source(index: Index) -> Index:
+        return [start + i * step for i, (start, step, *_) in zip(index, walks, strict=True)]
+
+    return rearrange(graph, value, shape, source)
 
 
 def flip(graph: Graph, value: Value, axes: Sequence[int]) -> Value:
     if is_known(value):
-        return np.flip(value, axes)
+        return np.flip(value, tuple(axes))
     shape = graph.shape(value)
 
     def source(index: Index) -> Index:
@@ -142,6 +162,27 @@ def pad(graph: Graph, value: Value, widths: Sequence[Sequence[Expr]], fill: Valu
         return tirx.if_then_else(inside, data(*at), background())
 
     return graph.generate(shape, element, value, reshape(graph, cast(graph, fill, dtype), []))
+
+
+def spread(
+    graph: Graph,
+    value: Value,
+    starts: Sequence[Expr],
+    steps: Sequence[Expr],
+    shape: Sequence[Expr],
+    fill: Value,
+) -> Value:
+    """A tensor of `shape` with `value[i]` at `start + i * step`, and elsewhere `fill`."""
+    axes = list(zip(starts, map(divisor, steps), graph.shape(value), strict=True))
+
+    def element(index: Index, source: te.Tensor, background: te.Tensor) -> Expr:
+        at, on_grid = [], []
+        for i, (start, step, size) in zip(index, axes, strict=True):
+            at.append((i - start) // step)
+            on_grid += [(i - start) % step == 0, at[-1] >= 0, at[-1] < size]
+        return tirx.if_then_else(all_of(*on_grid), source(*at), background())
+
+    return graph.generate(shape, element, value, reshape(graph, fill, []))
 
 
 def broadcast_shape(graph: Graph, shapes: Sequence[Sequence[Expr]]) -> list[Expr]:
@@ -204,9 +245,9 @@ def elementwise(graph: Graph, function: Callable[..., Expr], *values: Value) -> 
 
 def around_axis(graph: Graph, shape: Sequence[Expr], axis: Expr) -> tuple[Expr, list[Expr]]:
     """`axis` counted from the front, and `shape` merged into [before it, it, after it]."""
-    axis, rule = counted_axis(axis, len(shape))
+    (axis,) = graph.axes([axis], len(shape))
     merged = [
         product(select(belongs(position), size, 1) for position, size in enumerate(shape))
         for belongs in (lambda p: axis > p, lambda p: axis == p, lambda p: axis < p)
     ]
-    return axis, graph.settle(merged, rule)
+    return axis, graph.settle(merged)

@@ -16,7 +16,7 @@ from . import arrays, limits
 from . import converters as _converters  # noqa: F401  (fills the opcode table)
 from .graph import Graph, Value, storage_dtype
 from .model import ABSENT, Model, Operator, Subgraph, Tensor
-from .node import Node, Operand
+from .node import Handle, Node, Operand, Slot
 from .reader import read_model
 from .symbolic import is_static, require, support
 from .table import CONVERTERS, Converter, check_operands
@@ -106,8 +106,8 @@ class Walker:
                 self._graph.declare(extent)
         return [operand.expr for operand in self._convert(subgraph, inputs, "t")]
 
-    def _inline(self, index: int, inputs: Sequence[Value]) -> list[Value]:
-        subgraph = self._graph.model.subgraphs[index]
+    def _inline(self, graph: Graph, index: int, inputs: Sequence[Value]) -> list[Operand]:
+        subgraph = graph.model.subgraphs[index]
         require(
             len(inputs) == len(subgraph.inputs),
             f"subgraph {index} takes {len(subgraph.inputs)} inputs, not {len(inputs)}",
@@ -122,11 +122,11 @@ class Walker:
             f"the called subgraphs pass the limit of {limits.MAX_INLINED_OPERATORS} operators",
         )
         self._depth += 1
-        caller = self._graph.opcode
+        caller, opcode, self._graph = self._graph, graph.opcode, graph
         outputs = self._convert(subgraph, inputs, f"s{index}_t")
-        self._graph.opcode = caller
+        self._graph, graph.opcode = caller, opcode
         self._depth -= 1
-        return [operand.value for operand in outputs]
+        return outputs
 
     def _convert(self, subgraph: Subgraph, inputs: Sequence[Value], prefix: str) -> list[Operand]:
         graph, tensors = self._graph, subgraph.tensors
@@ -161,7 +161,9 @@ class Walker:
         return results
 
     def _bind(self, tensor: Tensor, value: Value, name: str) -> Value:
-        if tensor.dtype == "resource":
+        if tensor.dtype == "resource" or isinstance(value, Handle):
+            require(isinstance(value, Handle), f"{tensor} is declared as a resource")
+            Slot(tensor).expect("resource")
             return value
         graph = self._graph
         if isinstance(value, np.generic):

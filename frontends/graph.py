@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from tvm import relax, te, tirx
 from relay_sparse.errors import InvalidModelError
 from relay_sparse.kernels import guards
 from relay_sparse.kernels.scalars import INDEX, Expr, as_index, find_all, folded, product, unravel
+from relay_sparse.ops.registry import constant_array
 
 from . import limits
 from .model import Model
-from .symbolic import all_of, clamp, is_static, require, select, support
+from .symbolic import all_of, clamp, counted_axis, is_static, require, select, support
 from .validation import check_shape
 
 # A tensor: a Relax expression, or an array if its elements are known while importing. An array of
@@ -64,9 +65,20 @@ class Graph:
             limits.DECODED_BYTES_ALLOWANCE + limits.DECODED_BYTES_PER_FILE_BYTE * len(model.content)
         )
         self._bytes_used = 0
+        self._caller: Graph | None = None
+
+    def nested(self) -> Graph:
+        """The graph of a function that this one calls. It shares the limits and the states."""
+        inner = Graph(self.builder, self.model, owns_parameters=False)
+        inner._caller = self
+        inner.opcode = self.opcode
+        inner.states = {key: replace(state) for key, state in self.states.items()}
+        return inner
 
     def reserve(self, size: int) -> None:
         """Accounts for `size` bytes of constants that are about to be made."""
+        if self._caller is not None:
+            return self._caller.reserve(size)
         self._bytes_used += size
         require(
             self._bytes_used <= self._bytes_limit,
@@ -112,6 +124,11 @@ class Graph:
         self, key: object, name: str, tensor: int, shape: Sequence[Expr], dtype: str, initial: int
     ) -> State:
         """The state called `key`, declared on its first use."""
+        if key not in self.states and self._caller is not None:
+            # A stand-in: the caller sees its new state, and converts this function again.
+            state = self._caller.state(key, name, tensor, shape, dtype, initial)
+            stand_in = relax.op.zeros(state.parameter.ty.shape, storage_dtype(dtype))
+            self.states[key] = replace(state, latest=self.expr(stand_in))
         if key not in self.states:
             support(self._owns_parameters, "state under TVM's from_tflite; use relay_sparse's")
             support(is_static(*shape), "state with an open dimension")
@@ -221,13 +238,31 @@ class Graph:
             element = as_index(source(*unravel(index[0], shape)))
             return clamp(element, -_SIGN_OFFSET, _SIGN_OFFSET) + _SIGN_OFFSET
 
-        return [n - _SIGN_OFFSET for n in self.extents(self.generate([count], shifted, value))]
+        symbols = self.extents(self.generate([count], shifted, value))
+        known = self._constant_elements(value) if len(shape) == 1 else [None] * count
+        return [n - _SIGN_OFFSET if k is None else k for n, k in zip(symbols, known, strict=True)]
+
+    def _constant_elements(self, vector: relax.Expr) -> list[int | None]:
+        """Those that a computed vector was joined from, as in [count, 7, 7, 64]."""
+        source = vector
+        while isinstance(source, relax.Var):
+            source = self.builder.lookup_binding(source)
+        if source is not None and (array := constant_array(source)) is not None:
+            return list(array.tolist())
+        if isinstance(source, relax.Call) and source.op == tvm.ir.Op.get("relax.concat"):
+            return [n for part in source.args[0].fields for n in self._constant_elements(part)]
+        return [None] * self.shape(vector)[0]
 
     def settle(self, shape: Sequence[Expr], *rules: Rule) -> list[Expr]:
         """`shape`, once `rules` hold and it is a valid shape.
 
         What cannot be decided now is checked at run time, before the result's extents are set.
         """
+        shape = self._named(shape, rules)
+        check_shape([extent if is_static(extent) else 1 for extent in shape], "the result")
+        return shape
+
+    def _named(self, shape: Sequence[Expr], rules: Sequence[Rule]) -> list[Expr]:
         shape = [self.simplify(extent) for extent in shape]
         undecided = []
         nonnegative = all_of(*(extent >= 0 for extent in shape if not is_static(extent)))
@@ -237,7 +272,6 @@ class Graph:
                 undecided.append((condition, f"{self.opcode}: {problem}"))
             elif not condition:
                 raise InvalidModelError(problem)
-        check_shape([extent if is_static(extent) else 1 for extent in shape], "the result")
         # An extent with choices in it gets a name, or the expressions built on it grow too fast.
         if not undecided and not any(find_all(shape, choice) for choice in _CHOICES):
             return shape
@@ -247,6 +281,11 @@ class Graph:
         for axis, symbol in zip(axes, self.extents(checked), strict=False):
             shape[axis] = symbol
         return shape
+
+    def axes(self, axes: Sequence[Expr], rank: int) -> list[Expr]:
+        """`axes` counted from the front, once they are in range."""
+        counted = [counted_axis(axis, rank) for axis in axes]
+        return self._named([axis for axis, _ in counted], [rule for _, rule in counted])
 
     def with_shape(self, value: Value, shape: Sequence[Expr]) -> Value:
         """`value`, which must have `shape`; open extents are compared at run time."""

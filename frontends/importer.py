@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from tvm import relax
 
 from relay_sparse.kernels.scalars import Expr, as_index, folded
 
+from .calls import function_scope
 from .converter import OperatorConverter, Walker, check_supported
 from .graph import Graph, storage_dtype
 from .model import Signature, Tensor
@@ -52,7 +52,7 @@ def from_tflite(
     graph = Graph(builder, parsed, owns_parameters=True)
     tensors = entry.subgraph.tensors
     inputs = [_input(graph, tensors[index], shapes.get(index)) for index in entry.subgraph.inputs]
-    with _closing_on_error(builder), builder.function("main"):
+    with function_scope(builder, "main", private=False):
         with builder.dataflow():
             results = Walker(graph, op_converter.converters).convert_main(entry.subgraph, inputs)
             results += [graph.expr(state.latest) for state in graph.states.values()]
@@ -63,16 +63,6 @@ def from_tflite(
     attributes = {"num_input": len(inputs), MODEL_ATTRIBUTE: _description(entry, graph)}
     module["main"] = module["main"].with_attrs(attributes)
     return module, {parameter.name: array for parameter, array in graph.weights.items()}
-
-
-@contextmanager
-def _closing_on_error(builder: relax.BlockBuilder) -> Iterator[None]:
-    """TVM leaves a block open when an error passes through, and later prints a warning about it."""
-    try:
-        yield
-    except BaseException:
-        builder._end_block()
-        raise
 
 
 def _by_tensor(

@@ -20,6 +20,15 @@ from .symbolic import require, support
 QUANTIZED_DTYPES = ("int8", "uint8", "int16")
 
 
+@dataclass(frozen=True)
+class Handle:
+    """The value of a resource tensor: the name of a variable."""
+
+    container: str
+    name: str
+    tensor: int
+
+
 class Slot:
     """A tensor's declared type and quantisation."""
 
@@ -31,7 +40,7 @@ class Slot:
     @property
     def is_quantized(self) -> bool:
         parameters = self.tensor.quantization
-        return self.dtype in QUANTIZED_DTYPES and parameters is not None and parameters.scales.any()
+        return self.dtype in QUANTIZED_DTYPES and bool(parameters and parameters.scales.any())
 
     @functools.cached_property
     def quantization(self) -> Quantization:
@@ -84,6 +93,7 @@ class Operand(Slot):
 
     @functools.cached_property
     def expr(self) -> relax.Expr:
+        require(self.dtype != "resource", f"{self.tensor} is a resource, where data is needed")
         return self._graph.expr(self.value, self.dtype)
 
     @property
@@ -124,8 +134,8 @@ class Node:
     graph: Graph
     subgraph: Subgraph
     operator: Operator
-    # Converts another subgraph in place, from its inputs' values to its outputs'.
-    inline: Callable[[int, Sequence[Value]], list[Value]]
+    # Converts another subgraph into a graph, from its inputs' values to its outputs.
+    inline: Callable[[Graph, int, Sequence[Value]], list[Operand]]
 
     @property
     def options(self) -> Options:

@@ -49,18 +49,18 @@ def activate(node: Node, value: Value) -> Value:
     return clip(node.graph, value, *fused_range(node))
 
 
-def bounds(node: Node) -> tuple[int, int]:
-    """The stored values of the quantised output that the fused activation allows."""
+def bounds(node: Node, real: tuple[float, float] | None = None) -> tuple[int, int]:
+    """The quantised output's stored values in a `real` range, or the fused activation's."""
     output, limits = node.output, np.iinfo(node.output.dtype)
-    steps = np.array(fused_range(node), "float32") / output.scale
+    steps = np.array(real or fused_range(node), "float32") / output.scale
     stored = np.trunc(steps.astype("float64") + np.copysign(0.5, steps)) + output.zero_point
     low, high = np.clip(stored, limits.min, limits.max)
     return int(low), int(high)
 
 
-def store(node: Node) -> Callable[[Expr], Expr]:
+def store(node: Node, real: tuple[float, float] | None = None) -> Callable[[Expr], Expr]:
     """The function from a number of output steps to the stored element."""
-    output, (low, high) = node.output, bounds(node)
+    output, (low, high) = node.output, bounds(node, real)
     zero_point = output.zero_point
     return lambda steps: fixed_point.clamp(steps + zero_point, low, high).astype(output.dtype)
 
@@ -110,7 +110,7 @@ def through_floats(node: Node, function: Callable[..., Value], *operands: Operan
     for operand in operands:
         support(operand.dtype != "complex64", "complex arithmetic")
     result = function(*(graph.expr(as_real(graph, operand)) for operand in operands))
-    if operands[0].is_quantized and node.output.dtype != "bool":
+    if operands[0].is_quantized:
         return quantize(graph, result, node.output)
     return result
 

@@ -9,7 +9,7 @@ import re
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tflite
@@ -30,7 +30,7 @@ from .model import (
     Tensor,
 )
 
-ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | tflite.Model
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | tflite.Model
 
 
 def _names(enum: type) -> dict[int, str]:
@@ -299,9 +299,10 @@ class _Reader:
         for names, (kind, union) in zip(_OPTION_TABLES, unions, strict=True):
             if union is None or not kind or kind not in names:
                 continue
-            table = getattr(tflite, names[kind])()
+            table_type = getattr(tflite, names[kind])
+            table = table_type()
             table.Init(union.Bytes, union.Pos)
-            for name, accessor in _option_accessors(type(table)).items():
+            for name, accessor in _option_accessors(table_type).items():
                 value = accessor(table)
                 if accessor.__name__.endswith("AsNumpy"):
                     value = tuple(self._vector(value).tolist())

@@ -3,7 +3,9 @@
 from . import (  # noqa: F401
     activations,
     arithmetic,
+    audio,
     casts,
+    control,
     convolution,
     creation,
     detection,
@@ -14,7 +16,10 @@ from . import (  # noqa: F401
     products,
     recurrent,
     reducers,
+    sampling,
     slicing,
     sparse,
     spectral,
+    stablehlo,
+    variables,
 )

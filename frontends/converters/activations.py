@@ -17,6 +17,7 @@ from ..graph import Value
 from ..node import Node, Operand
 from ..symbolic import require
 from ..table import register_operator
+from . import integer_activations as integer
 
 _RELAX_FORMS: dict[str, Callable[[relax.Expr], relax.Expr]] = {
     "ABS": relax.op.abs,
@@ -46,12 +47,27 @@ _RANGES = {
     "RELU_0_TO_1": (0.0, 1.0),
     "RELU_N1_TO_1": (-1.0, 1.0),
 }
+_QUANTIZED_FORMS = {
+    "ABS": integer.absolute,
+    "HARD_SWISH": integer.hard_swish,
+    "NEG": integer.negative,
+    "SQRT": integer.square_root,
+}
+_INT16_FORMS = {
+    **dict.fromkeys(("EXP", "LOG", "RSQRT"), integer.interpolated),
+    **dict.fromkeys(("LOGISTIC", "TANH"), integer.sigmoid_curve),
+}
 _L2_EPSILON = 1e-6
 
 
 @register_operator(*_RELAX_FORMS)
 def unary(node: Node, data: Operand) -> Value:
-    return quantization.through_floats(node, _RELAX_FORMS[node.operator.opcode], data)
+    opcode = node.operator.opcode
+    if data.is_quantized and opcode in _QUANTIZED_FORMS:
+        return _QUANTIZED_FORMS[opcode](node, data)
+    if data.dtype == "int16" and opcode in _INT16_FORMS:
+        return _INT16_FORMS[opcode](node, data)
+    return quantization.through_floats(node, _RELAX_FORMS[opcode], data)
 
 
 @register_operator(*_SCALAR_FORMS)
@@ -65,13 +81,17 @@ def unary_of_scalars(node: Node, data: Operand) -> Value:
 @register_operator(*_RANGES)
 def relu(node: Node, data: Operand) -> Value:
     low, high = _RANGES[node.operator.opcode]
-    return quantization.through_floats(
-        node, lambda x: quantization.clip(node.graph, x, low, high), data
-    )
+    if not data.is_quantized:
+        return quantization.clip(node.graph, data.expr, low, high)
+    if quantization.same_quantization(data, node.output):
+        return relax.op.clip(data.expr, *quantization.bounds(node, (low, high)))
+    return integer.two_slopes(node, data, 1, low, high)
 
 
 @register_operator("GELU")
 def gelu(node: Node, data: Operand) -> Value:
+    if data.dtype == "int16":
+        return integer.interpolated(node, data)
     form = relax.op.nn.gelu_tanh if node.options["approximate"] else relax.op.nn.gelu
     return quantization.through_floats(node, form, data)
 
@@ -79,26 +99,31 @@ def gelu(node: Node, data: Operand) -> Value:
 @register_operator("LEAKY_RELU")
 def leaky_relu(node: Node, data: Operand) -> Value:
     slope = float(node.options["alpha"])
-    return quantization.through_floats(node, lambda x: relax.op.nn.leakyrelu(x, slope), data)
+    if data.is_quantized:
+        return integer.two_slopes(node, data, slope, -math.inf, math.inf)
+    data.expect("float32", "float16")
+    return relax.op.nn.leakyrelu(data.expr, slope)
 
 
 @register_operator("PRELU")
 def prelu(node: Node, data: Operand, alpha: Operand) -> Value:
+    if data.is_quantized:
+        return integer.prelu(node, data, alpha)
     graph = node.graph
+    data.expect("float32", "float16")
     slopes = quantization.as_real(graph, alpha)
-    per_channel = [1] * (alpha.rank - 1) + data.shape[-1:]
-
-    def apply(x: relax.Expr) -> Value:
-        if 0 < alpha.rank <= data.rank and graph.same(alpha.shape, per_channel):
-            vector = graph.expr(arrays.reshape(graph, slopes, data.shape[-1:]))
-            return relax.op.nn.prelu(x, vector, axis=data.rank - 1)
-        return arrays.elementwise(graph, lambda v, a: tirx.Select(v >= 0, v, v * a), x, slopes)
-
-    return quantization.through_floats(node, apply, data)
+    if 0 < alpha.rank <= data.rank and graph.same(
+        alpha.shape, [1] * (alpha.rank - 1) + data.shape[-1:]
+    ):
+        vector = graph.expr(arrays.reshape(graph, slopes, data.shape[-1:]))
+        return relax.op.nn.prelu(data.expr, vector, axis=data.rank - 1)
+    return arrays.elementwise(graph, lambda x, a: tirx.Select(x >= 0, x, x * a), data.expr, slopes)
 
 
 @register_operator("SOFTMAX")
 def softmax(node: Node, data: Operand) -> Value:
+    if data.dtype == "int16":
+        return integer.softmax(node, data)
     beta = node.options["beta"]
 
     def apply(x: relax.Expr) -> Value:
@@ -116,12 +141,12 @@ def log_softmax(node: Node, data: Operand) -> Value:
 
 @register_operator("L2_NORMALIZATION")
 def l2_normalization(node: Node, data: Operand) -> Value:
-    def apply(x: relax.Expr) -> Value:
-        squares = reduce.sum(node.graph.expr(relax.op.square(x)), -1, keepdims=True)
-        floor = relax.const(_L2_EPSILON, "float32")
-        return relax.op.divide(x, relax.op.maximum(relax.op.sqrt(squares), floor))
-
-    return quantization.through_floats(node, apply, data)
+    if data.is_quantized:
+        return integer.l2_normalization(node, data)
+    data.expect("float32")
+    squares = reduce.sum(node.graph.expr(relax.op.square(data.expr)), -1, keepdims=True)
+    floor = relax.const(_L2_EPSILON, "float32")
+    return relax.op.divide(data.expr, relax.op.maximum(relax.op.sqrt(squares), floor))
 
 
 @register_operator("FAKE_QUANT")
@@ -135,10 +160,10 @@ def fake_quant(node: Node, data: Operand) -> Value:
     step = (high - low) / (last - first)
     # The range is moved so that zero falls on a step.
     zero = np.clip(np.floor(first - low / step + np.float32(0.5)), first, last)
-    low, high = float((first - zero) * step), float((last - zero) * step)
+    bottom, top = float((first - zero) * step), float((last - zero) * step)
 
     def element(x: Expr) -> Expr:
-        steps = (tirx.min(tirx.max(x, low), high) - low) * float(1 / step)
-        return tirx.floor(steps + 0.5) * float(step) + low
+        steps = (tirx.min(tirx.max(x, bottom), top) - bottom) * float(1 / step)
+        return tirx.floor(steps + 0.5) * float(step) + bottom
 
     return arrays.elementwise(node.graph, element, data.expr)

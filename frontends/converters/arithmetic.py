@@ -19,6 +19,7 @@ from ..graph import Value
 from ..node import Node, Operand
 from ..symbolic import is_static, require, support
 from ..table import register_operator
+from .spectral import complex_product
 
 _RELAX_FORMS = {
     "ADD": relax.op.add,
@@ -83,11 +84,17 @@ _DIVISIONS = {"DIV": tirx.truncdiv, "FLOOR_DIV": tirx.floordiv, "FLOOR_MOD": tir
 def binary(node: Node, a: Operand, b: Operand) -> Value:
     graph, opcode = node.graph, node.operator.opcode
     require(a.dtype == b.dtype, f"the operands are {a.dtype} and {b.dtype}")
-    support(a.dtype != "complex64", "complex arithmetic")
+    if a.dtype == "complex64":
+        support(opcode == "MUL", "complex arithmetic")
+        return arrays.elementwise(graph, complex_product, a.expr, b.expr)
     if a.is_quantized and opcode in ("ADD", "SUB"):
         return _quantized_sum(node, a, b, -1 if opcode == "SUB" else 1)
     if a.is_quantized and opcode == "MUL":
         return _quantized_product(node, a, b)
+    if a.is_quantized and opcode == "SQUARED_DIFFERENCE":
+        return _quantized_squared_difference(node, a, b)
+    if a.is_quantized and node.output.dtype == "bool":
+        return _apply(node, _comparable(node, a), _comparable(node, b))
     if _is_shape_arithmetic(node, a, b):
         pairs = np.broadcast(a.value.astype(object), b.value.astype(object))
         elements = [graph.simplify(_SHAPE_FORMS[opcode](x, y)) for x, y in pairs]
@@ -141,6 +148,16 @@ def _divide_integers(opcode: str, a: Expr, b: Expr) -> Expr:
     )
 
 
+def _comparable(node: Node, operand: Operand) -> relax.Expr:
+    """LiteRT compares real values in steps of 1/256."""
+    factor = fixed_point.split_factor(operand.scale)
+
+    def element(x: Expr) -> Expr:
+        return fixed_point.rescale((x.astype("int64") - operand.zero_point) * 256, *factor)
+
+    return node.graph.expr(arrays.elementwise(node.graph, element, operand.expr))
+
+
 def _quantized_sum(node: Node, a: Operand, b: Operand, sign: int) -> Value:
     graph, output = node.graph, node.output
     ratios = [float(a.scale / output.scale), sign * float(b.scale / output.scale)]
@@ -148,8 +165,10 @@ def _quantized_sum(node: Node, a: Operand, b: Operand, sign: int) -> Value:
     if a.dtype != "int16" and all(2**-10 <= abs(ratio) < 2**8 for ratio in ratios):
         shift = 21 - math.frexp(max(map(abs, ratios)))[1]
         first, second = (round(ratio * 2**shift) for ratio in ratios)
+        left, right = arrays.aligned(graph, a.expr, b.expr)
         return qnn.add(
-            *arrays.aligned(graph, a.expr, b.expr),
+            left,
+            right,
             multipliers=(first, second),
             offset=2 ** (shift - 1) - first * a.zero_point - second * b.zero_point,
             shift=shift,
@@ -157,22 +176,39 @@ def _quantized_sum(node: Node, a: Operand, b: Operand, sign: int) -> Value:
             bounds=quantization.bounds(node),
         )
     headroom = 2**15 if a.dtype == "int16" else 2**20
+    return _in_common_scale(node, a, b, headroom, 1, lambda x, y: x + sign * y)
+
+
+def _quantized_squared_difference(node: Node, a: Operand, b: Operand) -> Value:
+    headroom = 1 if a.dtype == "int16" else 2**7
+    return _in_common_scale(node, a, b, headroom, 2, lambda x, y: (x - y) * (x - y))
+
+
+def _in_common_scale(
+    node: Node,
+    a: Operand,
+    b: Operand,
+    headroom: int,
+    degree: int,
+    form: Callable[[Expr, Expr], Expr],
+) -> Value:
+    """`form`, a polynomial of `degree`, once both operands are integers of one finer scale."""
     common = 2 * float(max(a.scale, b.scale))
+    factor = fixed_point.split_factor((common / headroom) ** degree / float(node.output.scale))
     store = quantization.store(node)
 
     def term(x: Expr, operand: Operand) -> Expr:
-        factor = fixed_point.split_factor(float(operand.scale) / common)
-        return fixed_point.rescale((x.astype("int64") - operand.zero_point) * headroom, *factor)
+        share = fixed_point.split_factor(float(operand.scale) / common)
+        return fixed_point.rescale((x.astype("int64") - operand.zero_point) * headroom, *share)
 
     def element(x: Expr, y: Expr) -> Expr:
-        factor = fixed_point.split_factor(common / (headroom * float(output.scale)))
-        return store(fixed_point.rescale(term(x, a) + sign * term(y, b), *factor))
+        return store(fixed_point.rescale(form(term(x, a), term(y, b)), *factor))
 
-    return arrays.elementwise(graph, element, a.expr, b.expr)
+    return arrays.elementwise(node.graph, element, a.expr, b.expr)
 
 
 def _quantized_product(node: Node, a: Operand, b: Operand) -> Value:
-    factor = fixed_point.split_factor(a.scale * b.scale / node.output.scale)
+    factor = fixed_point.split_factor(float(a.scale) * float(b.scale) / float(node.output.scale))
     store = quantization.store(node)
 
     def element(x: Expr, y: Expr) -> Expr:

@@ -221,12 +221,42 @@ def conv_3d(node: Node, data: Operand, weights: Operand, bias: Operand | None = 
     graph = node.graph
     data.expect("float32")
     window = sliding_window(node.options, data.shape[1:4], weights.shape[:3])
-    sums = relax.op.nn.conv3d(
-        graph.expr(arrays.pad(graph, data.expr, [(0, 0), *window.widths, (0, 0)], 0)),
-        weights.expr,
-        strides=window.strides,
-        dilation=window.dilation,
-        data_layout="NDHWC",
-        kernel_layout="DHWIO",
+    padded = arrays.pad(graph, data.expr, [(0, 0), *window.widths, (0, 0)], 0)
+    graph.settle(window.output_size(data.shape[1:4]))
+    return _convolve_3d(
+        node, padded, weights.value, bias, strides=window.strides, dilation=window.dilation
     )
+
+
+def _convolve_3d(
+    node: Node, volume: Value, weights: Value, bias: Operand | None, **geometry: Any
+) -> Value:
+    graph, layouts = node.graph, {"data_layout": "NDHWC", "kernel_layout": "DHWIO"}
+    sums = relax.op.nn.conv3d(graph.expr(volume), graph.expr(weights), **layouts, **geometry)
     return add_bias(node, sums, None if bias is None else bias.value)
+
+
+@register_operator("CONV_3D_TRANSPOSE")
+def conv_3d_transpose(
+    node: Node, output_shape: Operand, weights: Operand, data: Operand, bias: Operand | None = None
+) -> Value:
+    graph = node.graph
+    data.expect("float32")
+    data.expect_rank(5)
+    _, *size, _ = output_shape.integers()
+    forward = sliding_window(node.options, size, weights.shape[:3])
+    fits = (a == b for a, b in zip(forward.output_size(size), data.shape[1:4], strict=True))
+    size = graph.settle(size, (all_of(*fits), "the output shape does not fit the input"))
+    spans = [(n - 1) * gap for n, gap in zip(forward.size, forward.dilation, strict=True)]
+    spread = arrays.spread(
+        graph,
+        data.expr,
+        [0, *(span - pair[0] for span, pair in zip(spans, forward.widths, strict=True)), 0],
+        [1, *forward.strides, 1],
+        [data.shape[0], *(n + span for n, span in zip(size, spans, strict=True)), data.shape[4]],
+        np.zeros([], "float32"),
+    )
+    mirrored = arrays.transpose(
+        graph, arrays.flip(graph, weights.value, [0, 1, 2]), [0, 1, 2, 4, 3]
+    )
+    return _convolve_3d(node, spread, mirrored, bias, dilation=forward.dilation)

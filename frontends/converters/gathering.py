@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from tvm import te, tirx
 
+from relay_sparse.kernels import scans
 from relay_sparse.kernels.scalars import Expr, as_index
 
 from .. import arrays, quantization
@@ -94,3 +95,24 @@ def bucketize(node: Node, data: Operand) -> Value:
         return te.sum(tirx.Select(is_below, 0, 1), edge)
 
     return node.graph.generate(data.shape, element, data.expr, boundaries)
+
+
+@register_operator("HASHTABLE_LOOKUP")
+def hashtable_lookup(node: Node, queries: Operand, keys: Operand, rows: Operand) -> list[Value]:
+    """The row of each query among the sorted keys, or zeros, and whether it was there."""
+    graph = node.graph
+    for operand in (queries, keys):
+        operand.expect("int32")
+        operand.expect_rank(1)
+    table = graph.with_shape(rows.expr, [*keys.shape, *rows.shape[1:]])
+    places = graph.kernel(scans.find_sorted, keys.expr, queries.expr)
+
+    def element(index: list[Expr], source: te.Tensor, at: te.Tensor) -> Expr:
+        place = at(index[0])
+        return tirx.if_then_else(place >= 0, source(place, *index[1:]), tirx.const(0, rows.dtype))
+
+    places = graph.expr(places)
+    return [
+        graph.generate([*queries.shape, *rows.shape[1:]], element, table, places),
+        arrays.elementwise(graph, lambda place: (place >= 0).astype("uint8"), places),
+    ]

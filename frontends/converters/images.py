@@ -108,10 +108,32 @@ def _resized(node: Node, data: Operand, size: Operand) -> tuple[list[Expr], list
     return shape, steps
 
 
+def _repeats_pixels(data: Operand, shape: list[Expr], offset: float) -> bool:
+    """Whether each pixel just becomes a block; float32 steps can round into the one before."""
+    if data.dtype not in ("float32", "int8", "uint8", "int16"):
+        return False
+    return all(
+        is_static(old, new)
+        and new % old == 0
+        and new <= 2**20
+        and (offset or (new // old).bit_count() == 1)
+        for old, new in zip(data.shape[1:3], shape[1:3], strict=True)
+    )
+
+
 @register_operator("RESIZE_NEAREST_NEIGHBOR")
 def resize_nearest_neighbor(node: Node, data: Operand, size: Operand) -> Value:
     shape, steps = _resized(node, data, size)
     offset = 0.5 if node.options["half_pixel_centers"] else 0.0
+    if not node.options["align_corners"] and _repeats_pixels(data, shape, offset):
+        return relax.op.image.resize2d(
+            data.expr,
+            shape[1:3],
+            layout="NHWC",
+            method="nearest_neighbor",
+            coordinate_transformation_mode="asymmetric",
+            rounding_method="floor",
+        )
     rounded = fixed_point.round_half_away if node.options["align_corners"] else tirx.floor
 
     def element(index: list[Expr], image: te.Tensor) -> Expr:
@@ -136,6 +158,10 @@ def resize_bilinear(node: Node, data: Operand, size: Operand) -> Value:
         return relax.op.image.resize2d(
             data.expr, shape[1:3], layout="NHWC", coordinate_transformation_mode=mode
         )
+    # XNNPACK takes 8-bit images of constant size; otherwise LiteRT's own arithmetic holds.
+    is_delegated = data.dtype in ("int8", "uint8") and size.tensor.data is not None
+    if data.dtype in ("int8", "int16") and not is_delegated:
+        return _resize_in_ten_bits(node, data, shape)
     offset = 0.5 if half_pixel else 0.0
 
     def neighbours(position: Expr, axis: int) -> tuple[Expr, Expr, Expr]:
@@ -147,7 +173,7 @@ def resize_bilinear(node: Node, data: Operand, size: Operand) -> Value:
 
     def element(index: list[Expr], image: te.Tensor) -> Expr:
         (top, bottom, down), (left, right, across) = map(neighbours, index[1:3], (0, 1))
-        wide = "int32" if data.dtype in ("int8", "uint8") else "float32"
+        wide = "int32" if is_delegated else "float32"
         mix: Callable[[Expr, Expr, Expr], Expr] = _mix_fixed if wide == "int32" else _mix
 
         def row(y: Expr) -> Expr:
@@ -157,9 +183,31 @@ def resize_bilinear(node: Node, data: Operand, size: Operand) -> Value:
         value = mix(row(top), row(bottom), down)
         if wide == "int32":
             value = (value + (1 << (2 * _WEIGHT_BITS - 1))) >> (2 * _WEIGHT_BITS)
-        elif data.dtype == "int16":
+        elif data.dtype == "uint8":
             value = fixed_point.round_half_away(value)
         return value.astype(data.dtype)
+
+    return node.graph.generate(shape, element, data.expr)
+
+
+def _resize_in_ten_bits(node: Node, data: Operand, shape: list[Expr]) -> Value:
+    one = 2**10
+
+    def taps(position: Expr, old: Expr, new: Expr) -> list[tuple[Expr, Expr]]:
+        corner = minimum(new - 1, 1) if node.options["align_corners"] else 0
+        step = (one * (old - corner) + (new - corner) // 2) // divisor(new - corner)
+        place = position * step + (
+            step // 2 - one // 2 if node.options["half_pixel_centers"] else 0
+        )
+        low, high = (clamp(n // one, 0, old - 1) for n in (place, place + one - 1))
+        return [(low, one - (place - low * one)), (high, place - low * one)]
+
+    def element(index: list[Expr], image: te.Tensor) -> Expr:
+        rows, columns = map(taps, index[1:3], data.shape[1:3], shape[1:3])
+        total = sum(
+            as_index(image(index[0], y, x, index[3])) * a * b for y, a in rows for x, b in columns
+        )
+        return fixed_point.shift_half_away(total, 20).astype(data.dtype)
 
     return node.graph.generate(shape, element, data.expr)
 

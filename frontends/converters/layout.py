@@ -16,7 +16,6 @@ from ..graph import Graph, Value
 from ..node import Node, Operand
 from ..symbolic import (
     all_of,
-    counted_axis,
     divisor,
     is_static,
     normalized_axis,
@@ -76,19 +75,19 @@ def squeeze(node: Node, data: Operand) -> Value:
 
 @register_operator("EXPAND_DIMS")
 def expand_dims(node: Node, data: Operand, axis: Operand) -> Value:
-    place, rule = counted_axis(axis.integer(), data.rank + 1)
+    (place,) = node.graph.axes([axis.integer()], data.rank + 1)
     padded = [1, *data.shape, 1]
     shape = [
         select(place > i, padded[i + 1], select(place == i, 1, padded[i]))
         for i in range(data.rank + 1)
     ]
-    return arrays.reshape(node.graph, data.value, node.graph.settle(shape, rule))
+    return arrays.reshape(node.graph, data.value, node.graph.settle(shape))
 
 
 @register_operator("TRANSPOSE")
 def transpose(node: Node, data: Operand, permutation: Operand) -> Value:
     graph, rank = node.graph, data.rank
-    axes = [select(axis < 0, axis + rank, axis) for axis in permutation.integers()]
+    axes = graph.axes(permutation.integers(), rank)
     require(len(axes) == rank, f"the permutation has {len(axes)} axes, not {rank}")
 
     def placed(axis: int, values: list[Expr]) -> Expr:

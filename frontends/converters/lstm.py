@@ -140,8 +140,8 @@ def _integer_cell(node: Node, data: Operand, lstm: _Lstm) -> recurrent.IntegerCe
         hidden.zero_point,
         lstm.output.zero_point,
         factor_of(projection.scale * hidden.scale / lstm.output.scale) if projection else None,
-        int(min(np.float32(node.options["cell_clip"]) / lstm.cell.scale, 2**15 - 1)),
-        int(min(np.float32(node.options["proj_clip"]) / node.output.scale, 2**7 - 1)),
+        int(np.minimum(np.float32(node.options["cell_clip"]) / lstm.cell.scale, 2**15 - 1)),
+        int(np.minimum(np.float32(node.options["proj_clip"]) / node.output.scale, 2**7 - 1)),
     )
 
 

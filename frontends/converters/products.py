@@ -100,12 +100,24 @@ def _quantized(
         left = quantization.centred(graph, rows, data.zero_point, "int64")
         right = quantization.centred(graph, weights.value, weights.zero_point, "int64")
         sums = relax.op.matmul(graph.expr(left), relax.op.permute_dims(graph.expr(right)))
-        is_wide = bias is not None and graph.dtype(bias) == "int64"
-        rescale = fixed_point.rescale_wide if is_wide else _rescale_dense
+        if bias is not None and graph.dtype(bias) == "int64":
+            exact = scales.astype("float64") * float(data.scale) / float(node.output.scale)
+            return _rescale_in_doubles(node, relax.op.add(sums, graph.expr(bias)), exact)
+        rescale = _rescale_dense
     else:
         sums = qnn.dense_accumulate(rows, weights.expr, data.zero_point, weights.zero_point)
         rescale = fixed_point.rescale if is_sparse else _rescale_dense
     return quantization.requantize(node, sums, bias, factors, rescale)
+
+
+def _rescale_in_doubles(node: Node, sums: Value, factors: np.ndarray) -> Value:
+    store = quantization.store(node)
+
+    def element(total: Expr, factor: Expr) -> Expr:
+        real = fixed_point.clamp(total.astype("float64") * factor, -(2.0**30), 2.0**30)
+        return store((real + tirx.Select(real < 0, -0.5, 0.5).astype("float64")).astype("int32"))
+
+    return arrays.elementwise(node.graph, element, sums, factors)
 
 
 @register_operator("BATCH_MATMUL")

@@ -16,7 +16,7 @@ from relay_sparse.ops import reduce
 from .. import arrays, quantization
 from ..graph import Graph, Value
 from ..node import Node, Operand
-from ..symbolic import all_of, any_of, counted_axis, divisor, is_static, require, select
+from ..symbolic import all_of, any_of, divisor, is_static, require, select
 from ..table import register_operator
 
 _REDUCERS = {
@@ -52,19 +52,19 @@ class _Reduction:
 
 def _reduction(node: Node, data: Operand, axes: Operand) -> _Reduction:
     graph, keepdims = node.graph, bool(node.options["keep_dims"])
-    counted = [counted_axis(axis, data.rank) for axis in axes.integers()] if data.rank else []
-    rules = [rule for _, rule in counted]
-    flags = [any_of(*(axis == i for axis, _ in counted)) for i in range(data.rank)]
+    counted = graph.axes(axes.integers(), data.rank) if data.rank else []
+    marks = [select(any_of(*(axis == i for axis in counted)), 1, 0) for i in range(data.rank)]
+    flags = [mark == 1 for mark in graph.settle(marks)]
     kept = [select(flag, 1, n) for flag, n in zip(flags, data.shape, strict=True)]
     taken = [select(flag, n, 1) for flag, n in zip(flags, data.shape, strict=True)]
     if is_static(*flags):
         shape = [n for flag, n in zip(flags, kept, strict=True) if keepdims or not flag]
         chosen = [axis for axis, flag in enumerate(flags) if flag]
-        shape = graph.settle(shape, *rules)
+        shape = graph.settle(shape)
         return _Reduction(data.value, chosen, keepdims, flags, product(taken), shape)
 
     # With the elements of each result gathered into a row, the axis to reduce is fixed.
-    *kept, count = graph.settle([*kept, product(taken)], *rules)
+    *kept, count = graph.settle([*kept, product(taken)])
     shape = kept if keepdims else _without_reduced(node, data, flags, len(counted))
     extents = [product(shape), count]
     rows = graph.kernel(lambda x: scans.rows_to_reduce(x, flags, extents), data.expr)
@@ -77,7 +77,9 @@ def _without_reduced(node: Node, data: Operand, flags: list[Expr], listed: int) 
     is_unranked = rank == 0 and listed < data.rank
     if is_unranked or not data.rank - listed <= rank < data.rank:
         rank = max(data.rank - listed, 0)
-    places = [sum(select(flag, 0, 1) for flag in flags[:axis]) for axis in range(data.rank + 1)]
+    places = node.graph.settle(
+        [sum(select(flag, 0, 1) for flag in flags[:axis]) for axis in range(data.rank + 1)]
+    )
     shape = [
         sum(select(flags[i], 0, select(places[i] == place, n, 0)) for i, n in enumerate(data.shape))
         for place in range(rank)

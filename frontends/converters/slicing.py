@@ -13,7 +13,6 @@ from ..symbolic import (
     all_of,
     any_of,
     clamp,
-    counted_axis,
     divisor,
     maximum,
     normalized_axis,
@@ -76,7 +75,7 @@ def strided_slice(
         rules.append((step != 0, "a stride is 0"))
         if flagged("shrink_axis", position):
             rules.append((all_of(start >= 0, start < extent), "an index is outside the input"))
-            walks.append((start, 0, None))
+            walks.append((start, 1, None))
             continue
         stop = stop + start if node.options["offset"] else stop
         stop = past if flagged("end", position) else clamp(_wrap(stop, extent), low, high)
@@ -84,25 +83,23 @@ def strided_slice(
         shape.append(ceil_div(span, divisor(maximum(step, -step))))
         walks.append((start, step, len(shape) - 1))
     keep_whole(spare)
-
-    def source(index: list[Expr]) -> list[Expr]:
-        return [start + (0 if axis is None else index[axis] * step) for start, step, axis in walks]
-
-    return arrays.rearrange(node.graph, data.value, node.graph.settle(shape, *rules), source)
+    graph = node.graph
+    shape = graph.settle(shape, *rules)
+    starts, steps = ([graph.simplify(walk[part]) for walk in walks] for part in (0, 1))
+    sizes = [1 if axis is None else shape[axis] for _, _, axis in walks]
+    return arrays.reshape(graph, arrays.crop(graph, data.value, starts, sizes, steps), shape)
 
 
 def _wrap(position: Expr, extent: Expr) -> Expr:
     return select(position < 0, position + extent, position)
 
 
-def _pieces(
-    graph: Graph, data: Operand, axis: Expr, sizes: list[Expr], *rules: Rule
-) -> list[Value]:
+def _pieces(graph: Graph, data: Operand, axis: Expr, sizes: list[Expr]) -> list[Value]:
     pieces, start = [], 0
     for size in sizes:
         shape = [select(axis == i, size, extent) for i, extent in enumerate(data.shape)]
         starts = [select(axis == i, start, 0) for i in range(data.rank)]
-        pieces.append(arrays.crop(graph, data.value, starts, graph.settle(shape, *rules)))
+        pieces.append(arrays.crop(graph, data.value, starts, graph.settle(shape)))
         start = start + size
     return pieces
 
@@ -113,21 +110,23 @@ def _extent_along(data: Operand, axis: Expr) -> Expr:
 
 @register_operator("SPLIT")
 def split(node: Node, axis: Operand, data: Operand) -> list[Value]:
-    along, rule = counted_axis(axis.integer(), data.rank)
+    graph = node.graph
+    (along,) = graph.axes([axis.integer()], data.rank)
     count, extent = len(node.outputs), _extent_along(data, along)
     even = extent % count == 0, f"the input does not split into {count} equal parts"
-    return _pieces(node.graph, data, along, [extent // count] * count, rule, even)
+    return _pieces(graph, data, along, graph.settle([extent // count], even) * count)
 
 
 @register_operator("SPLIT_V")
 def split_v(node: Node, data: Operand, size_splits: Operand, axis: Operand) -> list[Value]:
-    along, rule = counted_axis(axis.integer(), data.rank)
+    graph = node.graph
+    (along,) = graph.axes([axis.integer()], data.rank)
     extent, given = _extent_along(data, along), size_splits.integers()
     require(len(given) == len(node.outputs), "there must be one size for each output")
     rest = extent - sum(maximum(size, 0) for size in given)
-    sizes = [select(size == -1, rest, size) for size in given]
-    fits = all_of(sum(sizes) == extent, *(size >= 0 for size in sizes))
-    return _pieces(node.graph, data, along, sizes, rule, (fits, "the sizes do not add up"))
+    sizes = [graph.settle([select(size == -1, rest, size)])[0] for size in given]
+    graph.settle([], (sum(sizes) == extent, "the sizes do not add up"))
+    return _pieces(graph, data, along, sizes)
 
 
 @register_operator("UNPACK")
@@ -149,12 +148,11 @@ def unpack(node: Node, data: Operand) -> list[Value]:
 
 @register_operator("REVERSE_V2")
 def reverse_v2(node: Node, data: Operand, axes: Operand) -> Value:
-    counted = [counted_axis(axis, data.rank) for axis in axes.integers()]
-    shape = node.graph.settle(data.shape, *(rule for _, rule in counted))
+    counted, shape = node.graph.axes(axes.integers(), data.rank), data.shape
 
     def source(index: list[Expr]) -> list[Expr]:
         return [
-            select(any_of(*(axis == position for axis, _ in counted)), shape[position] - 1 - i, i)
+            select(any_of(*(axis == position for axis in counted)), shape[position] - 1 - i, i)
             for position, i in enumerate(index)
         ]
 
@@ -227,10 +225,4 @@ def dilate(node: Node, data: Operand, dilations: Operand, fill: Operand) -> Valu
         [maximum((n - 1) * step + 1, 0) for n, step in zip(data.shape, steps, strict=True)],
         (all_of(*(step > 0 for step in steps)), "a dilation is not positive"),
     )
-
-    def element(index: list[Expr], source: te.Tensor, background: te.Tensor) -> Expr:
-        axes = [(i, divisor(step)) for i, step in zip(index, steps, strict=True)]
-        on_grid = all_of(*(i % step == 0 for i, step in axes))
-        return tirx.if_then_else(on_grid, source(*(i // step for i, step in axes)), background())
-
-    return graph.generate(shape, element, data.expr, arrays.reshape(graph, fill.typed, []))
+    return arrays.spread(graph, data.expr, [0] * data.rank, steps, shape, fill.typed)

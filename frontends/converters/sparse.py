@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -117,7 +118,7 @@ def embedding_lookup_sparse(
     shape = graph.settle([*bags[:-1], *table.shape[1:]])
     power = _NORM_POWERS[node.options["combiner"]]
     return graph.kernel(
-        lambda *tensors: scatter.embedding_bags(*tensors, shape=shape, norm_power=power),
+        functools.partial(scatter.embedding_bags, shape=shape, norm_power=power),
         ids.expr,
         graph.with_shape(indices.expr, [*ids.shape, len(bags)]),
         graph.with_shape(weights.expr, ids.shape),

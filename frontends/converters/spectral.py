@@ -28,6 +28,11 @@ def pack_complex(real: Expr, imaginary: Expr) -> Expr:
     return low | (high << 32)
 
 
+def complex_product(x: Expr, y: Expr) -> Expr:
+    a, b, c, d = real_part(x), imaginary_part(x), real_part(y), imaginary_part(y)
+    return pack_complex(a * c - b * d, a * d + b * c)
+
+
 def _magnitude(number: Expr) -> Expr:
     real, imaginary = (part(number).astype("float64") for part in (real_part, imaginary_part))
     return tirx.sqrt(real * real + imaginary * imaginary).astype("float32")
@@ -60,15 +65,15 @@ def rfft2d(node: Node, data: Operand, fft_length: Operand) -> Value:
 
     images = arrays.reshape(graph, data.expr, [count, height, width])
     shape = graph.settle([count, rows, columns, 2])
-    spectrum = _transform(graph, graph.generate(shape, cropped_or_padded, images), 2)
-    spectrum = _transform(graph, arrays.crop(graph, spectrum, [0] * 4, [count, rows, bins, 2]), 1)
+    spectrum = transform(graph, graph.generate(shape, cropped_or_padded, images), 2)
+    spectrum = transform(graph, arrays.crop(graph, spectrum, [0] * 4, [count, rows, bins, 2]), 1)
     packed = graph.generate(
         [count, rows, bins], lambda index, x: pack_complex(x(*index, 0), x(*index, 1)), spectrum
     )
     return arrays.reshape(graph, packed, [*batch, rows, bins])
 
 
-def _transform(graph: Graph, pairs: Value, axis: int) -> Value:
+def transform(graph: Graph, pairs: Value, axis: int) -> Value:
     length = graph.shape(pairs)[axis]
     if length == 1:
         return pairs

@@ -12,8 +12,11 @@ def checked_copy(data: te.Tensor, valid: Callable[[Expr, Expr], Expr], message: 
     """`data`, or IndexError unless `valid(element, flat_position)` holds everywhere."""
 
     def body(k: Kernel, source: Array, out: Array) -> None:
-        with k.loop(out.size) as i, k.checked(valid(source[i], i), message):
-            out[i] = source[i]
+        def copy(i: Expr) -> None:
+            with k.checked(valid(source[i], i), message):
+                out[i] = source[i]
+
+        k.each(out.size, out.size, copy)
 
     return extern("checked", [data], [(list(data.shape), str(data.dtype))], body)[0]
 

@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from . import fixed_point
 from .builder import Array, Kernel, extern
-from .scalars import Expr, as_index, ceil_div, larger, product, smaller
+from .scalars import Expr, as_index, ceil_div, larger, product, smaller, unravel
 
 _COLUMNS_PER_TASK = 256
 
@@ -168,3 +168,47 @@ def top_k(data: te.Tensor, shape: Sequence[Expr], index_dtype: str) -> list[te.T
             k.each(product(values.shape[:-1]), source.size, select_row)
 
     return extern("top_k", [data], [(shape, str(data.dtype)), (shape, index_dtype)], body)
+
+
+def find_sorted(keys: te.Tensor, queries: te.Tensor) -> te.Tensor:
+    """The position of each query among the sorted `keys`, or -1."""
+
+    def body(k: Kernel, table: Array, wanted: Array, out: Array) -> None:
+        with k.loop(out.size) as i:
+            low, high = k.cell(0), k.cell(as_index(table.size))
+            out[i] = -1
+            with k.repeat_while(low.value < high.value):
+                (middle,) = k.hold([(low.value + high.value) // 2])
+                with k.when(table[middle] == wanted[i]):
+                    out[i] = middle
+                with k.when(table[middle] < wanted[i]):
+                    low.value = middle + 1
+                with k.otherwise():
+                    high.value = middle
+
+    return extern("find_sorted", [keys, queries], [(list(queries.shape), "int64")], body)[0]
+
+
+def fold_windows(
+    data: te.Tensor,
+    initial: te.Tensor,
+    shape: Sequence[Expr],
+    axes: Sequence[Sequence[Expr]],
+    combine: Callable[[Expr, Expr], Expr],
+) -> te.Tensor:
+    """Each window combined in order, from `initial`. `axes` has (size, stride, dilation)s."""
+
+    def body(k: Kernel, source: Array, first: Array, out: Array) -> None:
+        def fold(position: Expr) -> None:
+            total = k.cell(first[0])
+            with ExitStack() as loops:
+                index = [
+                    i * stride + loops.enter_context(k.loop(size)) * gap
+                    for i, (size, stride, gap) in zip(unravel(position, shape), axes, strict=True)
+                ]
+                total.value = combine(total.value, source[index])
+            out[position] = total.value
+
+        k.each(out.size, source.size, fold)
+
+    return extern("fold_windows", [data, initial], [(shape, str(data.dtype))], body)[0]

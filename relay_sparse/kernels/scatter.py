@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tvm import te, tirx
 
 from .builder import Array, Kernel, extern
-from .scalars import INDEX, Expr, as_index, in_range, is_float, product, ravel, unravel
+from .scalars import INDEX, Expr, as_index, as_value, in_range, is_float, product, ravel, unravel
 
 _HASH_FACTOR = 0x61C8864680B583EB  # 2^64 over the square of the golden ratio.
 
@@ -43,7 +43,12 @@ def scatter(
                 position = ravel(place, extents) * width + i
                 out[position] = combine(out[position], updates[entry * width + i])
 
-    return extern("scatter", [indices, updates], [(shape, str(updates.dtype))], body)[0]
+    # A target that replaces the body reads what it computes from the attributes.
+    dtype = str(updates.dtype)
+    a, b = (tirx.Var(name, dtype) for name in "ab")
+    step = tirx.CommReducer([a], [b], [combine(a, b)], [as_value(initial, dtype)])
+    attrs = {"step": step, "drop_negative": drop_negative}
+    return extern("scatter", [indices, updates], [(shape, dtype)], body, attrs=attrs)[0]
 
 
 def count_segments(ids: te.Tensor) -> te.Tensor:
@@ -101,7 +106,8 @@ def embedding_bags(
                     out[bag * width + i] += table[row * width + i] * weight
         close_run()
 
-    return extern("embedding_bags", [ids, indices, weights, table], [(shape, "float32")], body)[0]
+    inputs, attrs = [ids, indices, weights, table], {"norm_power": norm_power}
+    return extern("embedding_bags", inputs, [(shape, "float32")], body, attrs=attrs)[0]
 
 
 def true_coordinates(mask: te.Tensor, count: Expr) -> te.Tensor:
@@ -146,3 +152,18 @@ def unique(data: te.Tensor, index_dtype: str) -> list[te.Tensor]:
     return extern(
         "unique", [data], [([length], dtype), ([length], index_dtype), ([1], INDEX)], body
     )
+
+
+def update(
+    data: te.Tensor, positions: te.Tensor, values: te.Tensor, combine: Callable[[Expr, Expr], Expr]
+) -> te.Tensor:
+    """`data` with each value combined, in order, into its flat position. -1 stands for none."""
+
+    def body(k: Kernel, old: Array, at: Array, new: Array, out: Array) -> None:
+        with k.loop(out.size) as i:
+            out[i] = old[i]
+        with k.loop(at.size) as i, k.when(at[i] >= 0):
+            out[at[i]] = combine(out[at[i]], new[i])
+
+    inputs = [data, positions, values]
+    return extern("update", inputs, [(list(data.shape), str(data.dtype))], body)[0]

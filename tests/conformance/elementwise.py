@@ -98,8 +98,19 @@ def spectra(c):
     for shape, length in (([3, 1, 50], [1, 64]), ([2, 9, 5], [8, 4])):
         spectrum = c.check("RFFT2D", c.data(shape), length, out="complex64")
         flat = c.op("RESHAPE", spectrum, [-1])
+        c.check("MUL", flat, c.constant(np.complex64(0.5 - 0.25j)), fused_activation_function=0)
         for opcode in ("REAL", "IMAG", "COMPLEX_ABS"):
             c.check(opcode, flat, out="float32")
+
+
+def audio(c):
+    samples = c.data([300, 2], low=-1, high=1)
+    for squared in (False, True):
+        window = {"window_size": 100, "stride": 45, "magnitude_squared": squared}
+        spectrogram = c.check("AudioSpectrogram", samples, custom=window)
+    bands = {"lower_frequency_limit": 120, "upper_frequency_limit": 3900}
+    counts = {"filterbank_channel_count": 14, "dct_coefficient_count": 9}
+    c.check("Mfcc", spectrogram, 8000, custom=bands | counts)
 
 
 def _quantized_elementwise(c, dtype, middle, unit):

@@ -1,6 +1,7 @@
 """Models of convolutions, products, pooling and resizing. Each function fills a `Case`."""
 
 import itertools
+import struct
 
 import numpy as np
 from tflite import ActivationFunctionType as Activation
@@ -91,8 +92,28 @@ def float_layer_forms(c):
     c.check("LOCAL_RESPONSE_NORMALIZATION", x, radius=2, bias=1.5, alpha=0.3, beta=0.75)
     volume, strides = c.data([1, 4, 5, 6, 2]), {"stride_d": 2, **GEOMETRIES[1]}
     c.check("CONV_3D", volume, c.random([2, 3, 2, 2, 3]), c.random([3]), **strides)
+    c.check(
+        "CONV_3D_TRANSPOSE",
+        [1, 8, 9, 18, 3],
+        c.random([2, 3, 2, 3, 2]),
+        volume,
+        c.random([3]),
+        out="float32",
+        **strides,
+    )
     c.check("BATCH_MATMUL", c.data([2, 1, 3, 4]), c.data([5, 4, 6]), adj_x=False)
     c.check("BATCH_MATMUL", c.data([2, 4, 3]), c.random([6, 4]), adj_x=True, adj_y=True)
+
+
+def mediapipe_layers(c):
+    c.kernels = "xnnpack"  # Only the delegate knows this operator.
+    x = c.data([1, 5, 4, 3])
+    for padding, taps, size in ((1, 2, [10, 8]), (1, 4, [10, 8]), (2, 3, [11, 9])):
+        operands = x, c.random([2, taps, taps, 3]), c.random([2])
+        options = struct.pack("<3i", padding, 2, 2)
+        c.check(
+            "Convolution2DTransposeBias", *operands, out=c.tensor([1, *size, 2]), custom=options
+        )
 
 
 def resizing(c):
@@ -100,6 +121,8 @@ def resizing(c):
     for opcode in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"):
         for mode, size in itertools.product(RESIZE_MODES, ([11, 4], [1, 14])):
             c.check(opcode, x, size, **mode)
+        c.check(opcode, x, [10, 28], half_pixel_centers=False)
+        c.check(opcode, x, [15, 49], half_pixel_centers=True)
         c.check(opcode, x, c.feed([9, 3]), half_pixel_centers=True)
     c.check(
         "RESIZE_BILINEAR",
@@ -108,6 +131,12 @@ def resizing(c):
         slack=1,
         align_corners=True,
     )
+
+
+def integer_resizing(c):
+    for dtype, mode in itertools.product(("int8", "uint8", "int16"), RESIZE_MODES):
+        x, size = c.data([1, 5, 7, 3], dtype, scale=0.1), c.op("NEG", [-13, -4])
+        c.check("RESIZE_BILINEAR", x, size, slack=dtype == "uint8", **mode)
 
 
 def integer_layers(c, dtype, per_channel, slack):

@@ -51,6 +51,13 @@ def float_moves(c):
     c.check("EMBEDDING_LOOKUP", c.feed([3, 0, 3]), c.random([4, 2, 3]), out="float32")
     table = c.constant(c.random([4, 6], "int8"), scale=[0.1, 0.2, 0.3, 0.4])
     c.check("EMBEDDING_LOOKUP", c.feed([3, 0, 1]), table, out="float32")
+    c.check(
+        "HASHTABLE_LOOKUP",
+        c.feed([7, -5, 0, 99, 3]),
+        [-5, 3, 7],
+        c.random([3, 2]),
+        out=["float32", "uint8"],
+    )
     c.check("MATRIX_SET_DIAG", x, c.data([2, 4, 6]))
     c.check("REVERSE_SEQUENCE", x, c.feed([6, 0, 1, 4]), seq_dim=2, batch_dim=1)
     c.check("DYNAMIC_UPDATE_SLICE", x, c.data([1, 2, 3, 8]), c.feed([1, 3, -1, 0]))
@@ -125,3 +132,12 @@ def open_dimensions(c):
     c.check("MUL", x, c.data([1, 1, 1, 8], open_axes=[0]), fused_activation_function=0)
     c.check("CONCATENATION", x, y, axis=3)
     c.check("CONCATENATION", x, y, axis=0)
+
+
+def shapes_from_data(c):
+    """Fusable operators on both sides of an extent that only the data tells."""
+    count, x = c.feed(2), c.op("NEG", c.data([5, 12]))
+    rows = c.op("SLICE", x, [0, 0], c.op("PACK", count, 12, axis=0, values_count=2))
+    shape = c.op("PACK", count, 2, 2, 3, axis=0, values_count=4)
+    image = c.op("RESHAPE", c.op("ABS", rows), shape)
+    c.check("CONV_2D", image, c.random([4, 1, 1, 3]), c.random([4]), stride_h=1, stride_w=1)

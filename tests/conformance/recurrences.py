@@ -122,3 +122,12 @@ def bidirectional_cells(c):
     c.check(
         "BIDIRECTIONAL_SEQUENCE_LSTM", x, *operands, merge_outputs=True, time_major=True, **TANH
     )
+
+
+def sampling(c):
+    seeds = {"seed": 2**40 + 7, "seed2": -3}
+    c.check("RANDOM_UNIFORM", [3, 7], out="float32", **seeds)
+    c.check("RANDOM_STANDARD_NORMAL", c.feed([5, 3]), out="float32", **seeds)
+    logits = c.random([3, 9])
+    logits[0, :4], logits[1, 2] = -float("inf"), float("nan")
+    c.check("MULTINOMIAL", c.feed(logits), 25, out="int64", **seeds)

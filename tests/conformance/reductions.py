@@ -45,7 +45,8 @@ def quantized_reducers(c):
 
 
 def searches(c):
-    ties = c.feed(np.array([[1, np.nan, 3, 3, -np.inf], [np.nan, 2, -1, -1, 2]], "float32"))
+    ties = c.feed(np.array([[1, np.nan, 3, 3, -np.inf], [2, 2, -1, np.nan, -1]], "float32"))
+    c.check("ARG_MAX", c.feed([np.nan, -1.0, 2.0]), 0, out="int32", output_type=TensorType.INT32)
     c.check("ARG_MAX", ties, 1, out="int32", output_type=TensorType.INT32)
     c.check("ARG_MIN", ties, [-1], out="int64", output_type=TensorType.INT64)
     c.check("ARG_MAX", c.data([4, 9], "bool"), 0, out="int32", output_type=TensorType.INT32)

@@ -2,7 +2,15 @@
 
 import inspect
 
-from tests.conformance import elementwise, layers, movement, recurrences, reductions
+from tests.conformance import (
+    control,
+    elementwise,
+    layers,
+    movement,
+    recurrences,
+    reductions,
+    stablehlo,
+)
 from tests.frontends.support import Case
 
 
@@ -13,7 +21,7 @@ def _takes_only_a_case(function):
 
 SCENARIOS = {
     name: function
-    for module in (elementwise, layers, movement, recurrences, reductions)
+    for module in (control, elementwise, layers, movement, recurrences, reductions, stablehlo)
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if not name.startswith("_") and _takes_only_a_case(function)
 }

@@ -17,6 +17,7 @@ class Case(ModelBuilder):
         self.arrays = []
         self.open_shapes = {}
         self.slack = []
+        self.kernels = "builtin"
 
     def random(self, shape, dtype="float32", low=None, high=None):
         if dtype == "bool":
@@ -59,14 +60,16 @@ class Case(ModelBuilder):
     def compile(self):
         return relay.compile(self.build(), cache=False, shape_dict=self.open_shapes)
 
-    def interpreter(self, kernels="builtin"):
+    def interpreter(self):
         content = self.build()
         shapes = [array.shape for array in self.arrays]
-        return litert.Interpreter(content, read_model(content).signature(None), shapes, kernels)
+        return litert.Interpreter(
+            content, read_model(content).signature(None), shapes, self.kernels
+        )
 
-    def assert_matches(self, kernels="builtin", runs=1):
+    def assert_matches(self, runs=1):
         """Several runs show that state is carried as LiteRT carries it."""
-        model, interpreter = self.compile(), self.interpreter(kernels)
+        model, interpreter = self.compile(), self.interpreter()
         for _ in range(runs):
             self.assert_same(model(*self.arrays).values(), interpreter(*self.arrays))
         return model

@@ -1,0 +1,208 @@
+"""Operators that run other subgraphs: IF, WHILE and composites."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tvm
+from tvm import relax
+
+from relay_sparse.kernels.scalars import Expr
+
+from .. import arrays, calls
+from ..calls import Kind
+from ..graph import Graph, Value
+from ..node import Node, Operand
+from ..symbolic import is_static, require, support
+from ..table import register_operator
+
+
+def _kind(graph: Graph, value: Value) -> Kind:
+    value = graph.expr(value)
+    return graph.dtype(value), tuple(graph.shape(value))
+
+
+def _truth(graph: Graph, value: Value) -> Value:
+    require(graph.dtype(value) == "bool", "the condition is not a bool")
+    return arrays.reshape(graph, graph.with_shape(value, [1] * len(graph.shape(value))), [])
+
+
+class _Arguments:
+    """What a called function receives: the operands that are not `fixed`, then every state."""
+
+    def __init__(self, graph: Graph, operands: Sequence[Operand], fixed: Sequence[bool]) -> None:
+        self._graph = graph
+        self._operands = operands
+        self._keys = list(graph.states)
+        self.places = [place for place, is_fixed in enumerate(fixed) if not is_fixed]
+        self.values = [operands[place].expr for place in self.places]
+        self.values += [graph.expr(state.latest) for state in graph.states.values()]
+        self.kinds = [_kind(graph, value) for value in self.values]
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a called subgraph has declared a state since."""
+        return len(self._keys) != len(self._graph.states)
+
+    def receive(self, graph: Graph, values: Sequence[Value]) -> list[Value]:
+        """Every operand, given `values` in the order of ours. Sets the states of `graph`."""
+        self.restore_states(graph, values)
+        passed = dict(zip(self.places, values, strict=False))
+        return [passed.get(i, x.value) for i, x in enumerate(self._operands)]
+
+    def restore_states(self, graph: Graph, values: Sequence[Value]) -> None:
+        for key, value in zip(self._keys, values[len(values) - len(self._keys) :], strict=True):
+            graph.states[key].latest = value
+
+    def states(self, graph: Graph) -> list[Value]:
+        return [graph.states[key].latest for key in self._keys]
+
+
+def _is_known(operand: Operand) -> bool:
+    return operand.is_constant or operand.dtype == "resource"
+
+
+def _in_callers_terms(
+    inner: Graph, parameters: Sequence[relax.Var], kinds: Sequence[Kind], value: Value
+) -> Kind:
+    """The kind of a callee's `value`, with None for an extent that its caller cannot tell."""
+    passed = [
+        pair
+        for parameter, (_, shape) in zip(parameters, kinds, strict=True)
+        for pair in zip(inner.shape(parameter), shape, strict=True)
+    ]
+
+    def extent(size: Expr) -> Expr | None:
+        if is_static(size):
+            return size
+        return next((outer for own, outer in passed if inner.same([own], [size])), None)
+
+    dtype, shape = _kind(inner, value)
+    return dtype, tuple(map(extent, shape))
+
+
+def _common(graph: Graph, first: Sequence[Kind], second: Sequence[Kind]) -> list[Kind]:
+    require([d for d, _ in first] == [d for d, _ in second], "the subgraphs' types do not agree")
+    kinds = []
+    for (dtype, a), (_, b) in zip(first, second, strict=True):
+        support(len(a) == len(b), "a tensor whose rank depends on the run")
+        shape = tuple(
+            None if m is None or n is None or not graph.same([m], [n]) else m
+            for m, n in zip(a, b, strict=True)
+        )
+        kinds.append((dtype, shape))
+    return kinds
+
+
+def _open_extents(kinds: Sequence[Kind]) -> int:
+    return sum(size is None for _, shape in kinds for size in shape)
+
+
+@register_operator("IF")
+def if_(node: Node, condition: Operand, *operands: Operand) -> list[Value]:
+    graph = node.graph
+    subgraphs = [node.options[f"{way}_subgraph_index"] for way in ("then", "else")]
+    truth = _truth(graph, condition.value)
+    if arrays.is_known(truth):
+        return [x.value for x in node.inline(graph, subgraphs[not truth], _values(operands))]
+    arguments = _Arguments(graph, operands, [_is_known(operand) for operand in operands])
+    returned: list[list[Kind]] = []
+
+    def define(subgraph: int) -> tvm.ir.GlobalVar:
+        def body(inner: Graph, parameters: list[relax.Var]) -> list[Value]:
+            outputs = node.inline(inner, subgraph, arguments.receive(inner, parameters))
+            support(all(x.dtype != "resource" for x in outputs), "a choice between variables")
+            results = [*(x.expr for x in outputs), *arguments.states(inner)]
+            kinds = arguments.kinds
+            returned.append([_in_callers_terms(inner, parameters, kinds, x) for x in results])
+            return results
+
+        return calls.define(graph, "tflite_branch", arguments.kinds, body)
+
+    then, otherwise = map(define, subgraphs)
+    if arguments.is_stale:
+        return if_(node, condition, *operands)
+    choose = calls.branch(graph, then, otherwise, arguments.kinds)
+    results = calls.call(graph, choose, [truth, *arguments.values], _common(graph, *returned))
+    arguments.restore_states(graph, results)
+    return results[: len(results) - len(graph.states)]
+
+
+def _values(operands: Sequence[Operand]) -> list[Value]:
+    return [operand.value for operand in operands]
+
+
+@register_operator("WHILE")
+def while_(node: Node, *operands: Operand) -> list[Value]:
+    graph = node.graph
+    test, step = (node.options[f"{part}_subgraph_index"] for part in ("cond", "body"))
+    loop = graph.model.subgraphs[step]
+    require(
+        len(loop.inputs) == len(loop.outputs) == len(operands),
+        "the body does not return what it takes",
+    )
+    passed_on = [a == b for a, b in zip(loop.inputs, loop.outputs, strict=True)]
+    fixed = [
+        x.dtype == "resource" or (x.is_constant and is_passed_on)
+        for x, is_passed_on in zip(operands, passed_on, strict=True)
+    ]
+
+    def goes_on(where: Graph, values: list[Value]) -> Value:
+        outputs = node.inline(where, test, values)
+        require(len(outputs) == 1, "the condition must have one output")
+        return _truth(where, outputs[0].value)
+
+    first = goes_on(graph, _values(operands))
+    arguments = _Arguments(graph, operands, fixed)
+    kinds = [("bool", ()), *arguments.kinds]
+    returned: list[Kind] = []
+
+    def body(inner: Graph, parameters: list[relax.Var]) -> list[Value]:
+        outputs = node.inline(inner, step, arguments.receive(inner, parameters[1:]))
+        carried = [
+            _as_declared(inner, outputs[place], parameter)
+            for place, parameter in zip(arguments.places, parameters[1:], strict=False)
+        ]
+        passed = dict(zip(arguments.places, carried, strict=True))
+        again = goes_on(inner, [passed.get(i, x.value) for i, x in enumerate(operands)])
+        results = [again, *carried, *arguments.states(inner)]
+        returned[:] = [_in_callers_terms(inner, parameters, kinds, x) for x in results]
+        return results
+
+    # An extent that the body changes is opened, until the body returns the kinds that it takes.
+    while True:
+        function = calls.define(graph, "tflite_step", kinds, body)
+        if arguments.is_stale:
+            arguments = _Arguments(graph, operands, fixed)
+            kinds = [("bool", ()), *arguments.kinds]
+            continue
+        common = _common(graph, kinds, returned)
+        if _open_extents(common) == _open_extents(kinds):
+            break
+        kinds = common
+    repeated = calls.repeat(graph, function, kinds)
+    return arguments.receive(
+        graph, calls.call(graph, repeated, [first, *arguments.values], kinds)[1:]
+    )
+
+
+def _as_declared(graph: Graph, output: Operand, parameter: relax.Var) -> Value:
+    """A loop's `output`, with the extents that the file says it keeps, if they seemed open.
+
+    The converter updates one row of a tensor by slicing around it. Old files store an open extent
+    as a plain 1, so that is not trusted.
+    """
+    taken, declared = graph.shape(parameter), output.tensor.shape_signature
+    if not len(taken) == len(declared) == output.rank:
+        return output.expr
+    shape = [
+        n if is_static(before) and before == n != 1 and not is_static(after) else after
+        for before, after, n in zip(taken, output.shape, declared, strict=True)
+    ]
+    return graph.with_shape(output.expr, shape)
+
+
+@register_operator("STABLEHLO_COMPOSITE")
+def composite(node: Node, *operands: Operand) -> list[Value]:
+    subgraph = node.options["decomposition_subgraph_index"]
+    return _values(node.inline(node.graph, subgraph, _values(operands)))

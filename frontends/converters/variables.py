@@ -1,0 +1,71 @@
+"""Resource variables, which become state, and the subgraph that initialises them."""
+
+from __future__ import annotations
+
+import numpy as np
+from tvm import relax
+
+from .. import arrays
+from ..graph import State, Value
+from ..node import Handle, Node, Operand
+from ..symbolic import require, support
+from ..table import register_operator
+
+
+def _key(handle: Operand) -> tuple[str, str]:
+    require(isinstance(handle.value, Handle), f"{handle.tensor} is not a variable")
+    return handle.value.container, handle.value.name
+
+
+def _variable(node: Node, handle: Operand, shape: list[int], dtype: str) -> State:
+    return node.graph.state(_key(handle), handle.value.name, handle.value.tensor, shape, dtype, 0)
+
+
+@register_operator("VAR_HANDLE")
+def var_handle(node: Node) -> Value:
+    node.output.expect("resource")
+    container, name = (node.options[part] or "" for part in ("container", "shared_name"))
+    return Handle(container, name, node.output.tensor.index)
+
+
+@register_operator("READ_VARIABLE")
+def read_variable(node: Node, handle: Operand) -> Value:
+    output = node.output
+    return _variable(node, handle, list(output.tensor.shape), output.dtype).latest
+
+
+@register_operator("ASSIGN_VARIABLE")
+def assign_variable(node: Node, handle: Operand, value: Operand) -> list[Value]:
+    graph = node.graph
+    state = _variable(node, handle, value.shape, value.dtype)
+    shape = graph.shape(state.parameter)
+    support(
+        value.rank == len(shape)
+        and all(
+            graph.simplify(a == b) is not False for a, b in zip(value.shape, shape, strict=True)
+        )
+        and graph.dtype(value.expr) == graph.dtype(state.parameter),
+        "a variable whose shape or type changes",
+    )
+    state.latest = graph.with_shape(value.typed, shape)
+    return []
+
+
+@register_operator("CALL_ONCE")
+def call_once(node: Node) -> list[Value]:
+    """The subgraph's assignments count only while a flag, which is state too, is still false."""
+    graph = node.graph
+    subgraph = node.options["init_subgraph_index"]
+    started = graph.state(("started", subgraph), f"initialised{subgraph}", -1, [], "bool", 0)
+    before = {key: state.latest for key, state in graph.states.items()}
+    node.inline(graph, subgraph, [])
+    for key, state in graph.states.items():
+        old, new = before.get(key, state.parameter), state.latest
+        if key not in before and arrays.is_known(new) and not new.tobytes().strip(b"\0"):
+            state.latest = old  # A new state starts as zeros anyway.
+        elif new is not old:
+            state.latest = graph.expr(
+                relax.op.where(*(graph.expr(x) for x in (started.latest, old, new)))
+            )
+    started.latest = np.array(True)
+    return []
