@@ -16,24 +16,36 @@ import numpy as np
 import pyopencl as cl
 import tvm
 import tvm_ffi
+from tvm import tirx
 
+from relay_sparse.kernels.scalars import dtype_of
 from tests.gpu.host_code import HostCodeCheck
 
 TARGET = {"kind": "opencl", "target_device_type": 1, "max_num_threads": 1024, "host": "llvm"}
+# TVM prints a vector of scalars as C++ would.
+VECTOR_LITERALS = "".join(
+    f"#define {vector}(...) ({vector})(__VA_ARGS__)\n"
+    for vector in ("float2", "float4", "int4", "uint4", "double2", "long2", "ulong2")
+)
+FROM_BITS = {"float32": "as_float", "float64": "as_double"}
+CPU_NAME_OFFSET = 640  # Of `llvm_cpu` in PoCL 3.0's device record.
 
 
 @functools.cache
 def target():
     """The target, after setting this process up for it."""
     platforms = [each for each in cl.get_platforms() if "Portable" in each.name]
-    queue = cl.CommandQueue(cl.Context(platforms[0].get_devices()[:1]))
+    device = platforms[0].get_devices()[0]
+    name_unknown_cpu(device)
+    queue = cl.CommandQueue(cl.Context([device]))
     build_opencl, build_llvm = (
         tvm.get_global_func(f"target.build.{k}") for k in ("opencl", "llvm")
     )
     numbers, renamed = itertools.count(), {}
 
     def build_kernels(mod, target):
-        source = build_opencl(mod, target).inspect_source()
+        exact = {name: with_exact_constants(function) for name, function in mod.functions_items()}
+        source = build_opencl(tvm.IRModule(exact), target).inspect_source()
         program = functools.cache(lambda: compile_program(queue, source))
         for function in mod.functions.values():
             # Global functions are process-wide, and two builds may use one name.
@@ -58,9 +70,35 @@ def target():
     return tvm.target.Target(TARGET)
 
 
+def name_unknown_cpu(device):
+    """PoCL 3.0 calls a CPU newer than its LLVM "generic", a name that its compiler then refuses.
+
+    It has no setting for the name, so this overwrites the device's own copy.
+    """
+    if device.version.endswith("-generic") and device.driver_version.startswith("3.0"):
+        name = ctypes.c_void_p.from_address(device.int_ptr + CPU_NAME_OFFSET).value
+        assert ctypes.string_at(name) == b"generic"
+        ctypes.memmove(name, b"x86-64\0", 7)
+
+
+def with_exact_constants(function):
+    """For OpenCL, though not for CUDA, TVM prints only 7 digits of a float."""
+
+    def constant(number):
+        dtype = dtype_of(number)
+        if dtype not in FROM_BITS:
+            return number
+        bits = np.array(number.value, dtype).view(dtype.replace("float", "int"))
+        return tirx.call_pure_extern(
+            dtype, FROM_BITS[dtype], tirx.const(bits.item(), bits.dtype.name)
+        )
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.FloatImm, constant)))
+
+
 def compile_program(queue, source):
     with warnings.catch_warnings(category=cl.CompilerWarning, action="ignore"):
-        return cl.Program(queue.context, source).build(["-w"], cache_dir=False)
+        return cl.Program(queue.context, VECTOR_LITERALS + source).build(["-w"], cache_dir=False)
 
 
 def launcher(queue, program, name, function):

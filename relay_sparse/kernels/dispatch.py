@@ -1,7 +1,7 @@
 """The kernels that differ between CPUs and GPUs, chosen by the current `Target`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 from tvm import relax, te
@@ -9,12 +9,15 @@ from tvm.target import Target
 
 from ..targets import is_gpu
 from . import sparse_to_dense as cpu_sparse_to_dense
+from .builder import Array
 from .cpu import csr as cpu_csr
 from .csr import Csr, Product
 from .gpu import csr as gpu_csr
 from .gpu import sparse_to_dense as gpu_sparse_to_dense
+from .gpu.launch import DeviceKernel
+from .gpu.offload import extern
 from .gpu.schedule import schedule
-from .scalars import Expr
+from .scalars import Expr, unravel
 
 _OPAQUE_PATTERN = 8
 _SCHEDULED_LATER = ContextVar("scheduled_later", default=False)
@@ -35,6 +38,25 @@ def csr_product(
     matrix: Csr, dense: te.Tensor, form: Product, bias: te.Tensor | None = None
 ) -> te.Tensor:
     return (gpu_csr if _on_gpu() else cpu_csr).csr_product(matrix, dense, form, bias)
+
+
+def compute(
+    name: str,
+    inputs: Sequence[te.Tensor],
+    shape: Sequence[Expr],
+    element: Callable[..., Expr],
+) -> te.Tensor:
+    """A `te.compute` of `element(coordinates, *inputs)` that needs no schedule on a GPU."""
+    plain = te.compute(shape, lambda *at: element(at, *inputs), name=name)
+    if not _on_gpu():
+        return plain
+
+    def body(k: DeviceKernel, *arrays: Array) -> None:
+        *sources, out = arrays
+        with k.grid(out.size) as position:
+            out[position] = element(tuple(unravel(position, out.shape)), *sources)
+
+    return extern(name, inputs, [(shape, plain.dtype)], body)[0]
 
 
 @contextlib.contextmanager

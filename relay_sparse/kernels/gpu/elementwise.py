@@ -14,7 +14,7 @@ def emit_map(
     element: Callable[[Expr], Sequence[Expr]],
     store: Callable[[Expr, Sequence[Expr]], None],
 ) -> None:
-    """`store(i, element(i))` for each i; in a large loop a thread loads several before it stores."""
+    """`store(i, element(i))` for each i. In a large loop, a thread loads several at once."""
     each = _ELEMENTS_PER_THREAD if estimate(size) > RESIDENT_THREADS else 1
     if each == 1:
         with k.grid(size) as position:

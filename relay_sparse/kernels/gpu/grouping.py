@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from tvm import tirx
 
+from ..builder import Array
 from ..scalars import INDEX, Expr, as_index, ceil_div, larger, smaller, static
 from .launch import BLOCK, DeviceKernel, Team, add_fields
 
@@ -70,8 +71,13 @@ def scan(
                     visit(place, running.value)
 
 
-def group_by(k: DeviceKernel, count: Expr, groups: Expr, key: Callable[[Expr], Expr]) -> Members:
-    """Sort entries by `key(entry)`, from 0 to `groups`, which stands for none. A radix sort."""
+def sort_by(
+    k: DeviceKernel, count: Expr, groups: Expr, key: Callable[[Expr], Expr]
+) -> tuple[Callable[[Expr], Expr], Array]:
+    """Radix-sort entries by `key(entry)`, from 0 to `groups`, which stands for none.
+
+    Gives the entry at each place, and the place where each group starts.
+    """
     size = larger(count, 1)
     # Each has two halves, which take turns as a pass's source.
     keys, entries = (k.scratch([2, size], INDEX, name) for name in ("keys", "entries"))
@@ -105,18 +111,28 @@ def group_by(k: DeviceKernel, count: Expr, groups: Expr, key: Callable[[Expr], E
 
     bounds = k.scratch([groups + 1], INDEX, "bounds")
     with k.grid(groups + 1) as group:
-        low, high = k.cells([as_index(0), as_index(count)])
-        with k.repeat_while(low.value < high.value):
-            (middle,) = k.hold([(low.value + high.value) // 2])
-            with k.when(keys[passes % 2, middle] < group):
-                low.value = middle + 1
-            with k.otherwise():
-                high.value = middle
-        bounds[group] = low.value
+        bounds[group] = bisect(k, count, lambda place: keys[passes % 2, place] < group)
+    return lambda place: entries[passes % 2, place], bounds
+
+
+def bisect(k: DeviceKernel, count: Expr, is_before: Callable[[Expr], Expr]) -> Expr:
+    """The first of `range(count)` at which `is_before` no longer holds."""
+    low, high = k.cells([as_index(0), as_index(count)])
+    with k.repeat_while(low.value < high.value):
+        (middle,) = k.hold([(low.value + high.value) // 2])
+        with k.when(is_before(middle)):
+            low.value = middle + 1
+        with k.otherwise():
+            high.value = middle
+    return low.value
+
+
+def group_by(k: DeviceKernel, count: Expr, groups: Expr, key: Callable[[Expr], Expr]) -> Members:
+    entry_at, bounds = sort_by(k, count, groups, key)
 
     @contextmanager
     def members(group: Expr) -> Iterator[Expr]:
         with k.loop(bounds[group], bounds[group + 1]) as place:
-            yield k.hold([entries[passes % 2, place]])[0]
+            yield k.hold([entry_at(place)])[0]
 
     return members

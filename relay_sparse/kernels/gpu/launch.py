@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from ..builder import Array, Cell, Kernel
@@ -18,6 +20,14 @@ WARP = 32
 RESIDENT_THREADS = 1 << 18
 # How many partial results one thread combines between two barriers.
 _FAN_IN = 8
+_BIT_CASTS = {
+    ("float32", "int32"): ("__float_as_int", "as_int"),
+    ("float32", "uint32"): ("__float_as_uint", "as_uint"),
+    ("float64", "int64"): ("(int64_t)__double_as_longlong", "as_long"),
+    ("int32", "float32"): ("__int_as_float", "as_float"),
+    ("uint32", "float32"): ("__uint_as_float", "as_float"),
+    ("int64", "float64"): ("__longlong_as_double", "as_double"),
+}
 
 Combine = Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
 
@@ -39,6 +49,7 @@ class DeviceKernel(Kernel):
         with (
             self._bound("blockIdx.x", larger(blocks, 1)) as block,
             self._bound("threadIdx.x", threads) as thread,
+            self.scope(_printable),
         ):
             yield block, thread
 
@@ -145,9 +156,32 @@ class Team:
         self.number = thread // (stride * size) * stride + thread % stride
 
 
+def _spelling(cuda: str, opencl: str) -> str:
+    return cuda if tvm.target.Target.current().kind.name == "cuda" else opencl
+
+
+def _printable(body: Any) -> Any:
+    return tvm_ffi.structural_map(body, [(tvm.ir.Call, _bit_cast), (tirx.FloatImm, _exact)])
+
+
+def _exact(number: Expr) -> Expr:
+    """TVM prints a float64 with 15 decimals, which makes 1e-20 zero."""
+    if dtype_of(number) != "float64":
+        return number
+    bits = as_index(np.float64(number.value).view(np.int64))
+    return tirx.call_pure_extern("float64", _spelling(*_BIT_CASTS["int64", "float64"]), bits)
+
+
+def _bit_cast(call: Expr) -> Expr:
+    """TVM reinterprets a value by taking its address, which a constant does not have."""
+    if not (call.op.name.endswith(".reinterpret") and tvm.ir.is_prim_expr(call.args[0])):
+        return call
+    names = _BIT_CASTS.get((dtype_of(call.args[0]), dtype_of(call)))
+    return tirx.call_pure_extern(dtype_of(call), _spelling(*names), *call.args) if names else call
+
+
 def _atomic(operation: str, element: Expr, value: Expr) -> Expr:
-    is_cuda = tvm.target.Target.current().kind.name == "cuda"
-    name = f"atomic{operation.title()}" if is_cuda else f"atomic_{operation}"
+    name = _spelling(f"atomic{operation.title()}", f"atom_{operation}")
     return tirx.call_extern("int32", name, tirx.address_of(element), value)
 
 

@@ -1,4 +1,4 @@
-"""Float convolutions and matrix products over NHWC tensors, with their steps applied in registers."""
+"""Float convolutions and matrix products over NHWC tensors, with their steps fused."""
 
 import math
 from collections.abc import Callable, Sequence

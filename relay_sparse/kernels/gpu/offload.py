@@ -181,7 +181,7 @@ def _spread(k: DeviceKernel, loops: Sequence[Any], body: Any) -> None:
 
 
 def _one_share_each(k: DeviceKernel, body: Any) -> None:
-    """`Kernel.threaded`: all threads run the body, and share the iterations of its parallel loop."""
+    """`Kernel.threaded`: all threads run the body, and share out its parallel loop."""
     (shares,) = [loop for loop in find_all(body, tirx.For) if loop.kind == tirx.ForKind.PARALLEL]
     with k.grid(shares.extent, WARP) as share:
 

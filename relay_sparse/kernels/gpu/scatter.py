@@ -1,4 +1,4 @@
-"""Parallel bodies for the serial kernels of `kernels.scatter`.
+"""Parallel bodies for the serial kernels of `kernels.scatter` and `kernels.csr`.
 
 Each output element gathers its own entries in their order, so results are those of the CPU on
 every run, and any dtype and combining step works.
@@ -12,6 +12,7 @@ from typing import Any
 from tvm import tirx
 
 from ..builder import Array
+from ..csr import MALFORMED, Csr
 from ..scalars import (
     Expr,
     as_index,
@@ -20,11 +21,12 @@ from ..scalars import (
     larger,
     product,
     ravel,
+    smaller,
     static,
     substitute,
     unravel,
 )
-from .grouping import Members, group_by, scan
+from .grouping import Members, bisect, group_by, scan, sort_by
 from .launch import DeviceKernel
 
 # Up to these, testing every entry for every element is quicker than the launches of a sort.
@@ -164,7 +166,38 @@ def _true_coordinates(k: DeviceKernel, mask: Array, out: Array) -> None:
     scan(k, mask.size, mask.load, write)
 
 
+def _sparse_transpose(k: DeviceKernel, *arrays: Array) -> None:
+    source, result = Csr(*arrays[:3]), Csr(*arrays[3:])
+    indptr, rows, columns = source.indptr, source.rows, result.indptr.size - 1
+    stored = source.indices.size
+    with k.grid(indptr.size) as row:
+        start, end = as_index(indptr[row]), as_index(indptr[smaller(row + 1, rows)])
+        with k.when(tirx.any(start < 0, end < start, end > stored)):
+            k.fail(MALFORMED)
+
+    def key(entry: Expr) -> Expr:
+        found = k.cell(as_index(columns))
+        with (
+            k.when(tirx.all(entry >= indptr[0], entry < indptr[rows])),
+            k.checked(in_range(source.indices[entry], columns), MALFORMED),
+        ):
+            found.value = as_index(source.indices[entry])
+        return found.value
+
+    entry_at, starts = sort_by(k, stored, columns, key)
+    with k.grid(columns + 1) as column:
+        result.indptr[column] = starts[column].astype(indptr.dtype)
+    with k.grid(stored) as place:
+        result.data[place], result.indices[place] = 0, 0
+        with k.when(place < starts[columns]):
+            (entry,) = k.hold([entry_at(place)])
+            row = bisect(k, rows, lambda row: indptr[row + 1] <= entry)
+            result.data[place] = source.data[entry]
+            result.indices[place] = row.astype(result.indices.dtype)
+
+
 _BODIES: dict[str, Any] = {
+    "sparse_transpose": _sparse_transpose,
     "scatter": _scatter,
     "embedding_bags": _embedding_bags,
     "count_segments": _count_segments,

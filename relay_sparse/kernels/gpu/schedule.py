@@ -67,7 +67,7 @@ def _other(statement: Any) -> Any:
         k = Kernel()
         # An extern starts by viewing each of its arguments, in order.
         views = find_all(block.body, tirx.DeclBuffer)
-        k.emit(program(body, [k.view(*_variables(view.data)) for view in views]))
+        k.emit(program(body, [k.view(view.data.args[0]) for view in views]))
         return k.finish()
     return opaque_block(block.name_hint, offload(block.body), block.alloc_buffers)
 

@@ -1,0 +1,1 @@
+"""Checks and timings for a GPU machine that has no network and no TVM compiler."""

@@ -1,0 +1,51 @@
+"""What a TFLite file in the bundle must compute: its inputs, outputs and tolerances."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from relay_sparse.frontends.reader import read_model
+from relay_sparse.runtime.array_files import random_inputs
+from relay_sparse.runtime.manifest import TensorSpec
+from relay_sparse.testing import litert
+from relay_sparse.testing.compare import compare
+
+TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
+    allowed: list[float]  # The largest absolute error of each output.
+
+
+def of_case(path: Path) -> list[Call]:
+    """From NAME.npz, whose arrays are `in0..` and `out0..`."""
+    with np.load(path.with_suffix(".npz")) as file:
+        inputs, outputs = (
+            [file[f"{prefix}{i}"] for i in range(len(file)) if f"{prefix}{i}" in file]
+            for prefix in ("in", "out")
+        )
+    return [Call(inputs, outputs, [TOLERANCE * (out.dtype.kind in "fc") for out in outputs])]
+
+
+def of_model(path: Path, specs: list[TensorSpec]) -> list[Call]:
+    """From LiteRT, on two seeded inputs. Ours may be as far off as its other kernels are."""
+    content = path.read_bytes()
+    signature = read_model(content).signatures[0]
+    inputs = [random_inputs(specs, seed) for seed in (0, 1)]
+    shapes = [array.shape for array in inputs[0]]
+    kernel_sets = [
+        litert.Interpreter(content, signature, shapes, kernels) for kernels in litert.KERNEL_SETS
+    ]
+    calls = []
+    for arrays in inputs:
+        outputs, *others = (interpreter(*arrays) for interpreter in kernel_sets)
+        allowed = [
+            compare("", output, output, TOLERANCE, alternatives).allowed
+            for output, *alternatives in zip(outputs, *others, strict=True)
+        ]
+        calls.append(Call(arrays, outputs, allowed))
+    return calls

@@ -1,0 +1,16 @@
+"""The bundle's run.py. It needs only Python and NumPy, and `--help` lists its options."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    folder = Path(__file__).resolve().parent
+    sys.path.insert(0, str(folder / "python"))
+    # TVM looks for its CUDA runtime as it is imported, and that needs this library.
+    for library in folder.glob("libcudart.so.*"):
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+    from gpu import script
+
+    sys.exit(script.main(folder))

@@ -1,0 +1,125 @@
+"""What can be shown of CUDA libraries with no GPU."""
+
+import shutil
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax, te
+from tvm.support import nvcc
+
+import relay_sparse as relay
+from benchmarks.gpu import cubins
+from relay_sparse.kernels.builder import extern
+from relay_sparse.runtime.cuda import precise_math
+from relay_sparse.targets import resolve_target
+from tests.gpu import samples
+from tests.gpu.host_code import HostCodeCheck
+from tests.networks import Network, every_layer
+
+CUDA = resolve_target("cuda -arch=sm_90")
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+
+
+def build_layers():
+    net = Network()
+    return net.build(every_layer(net), CUDA)
+
+
+def build_pruned():
+    net, outputs = samples.pruned_network()
+    return net.build(outputs, CUDA)
+
+
+def build_scattering():
+    mod, params = relay.frontend.from_tflite(samples.scattering(3000).build())
+    return relay.build(mod, CUDA, params=params)
+
+
+def build_operators():
+    """Open extents keep every branch of each kernel."""
+    x = relay.var("x", shape=(None, None))
+    values = relay.var("values", shape=(None,))
+    indices, indptr = (relay.var(name, shape=(None,), dtype="int32") for name in ("i", "p"))
+    outputs = [
+        relay.argmax(x, axis=1),
+        relay.logsumexp(x, axis=0),
+        relay.sparse_to_dense(indices, [5000], values),
+        relay.nn.sparse_dense(x, (values, indices, indptr)),
+        relay.nn.sparse_add(x, (values, indices, indptr)),
+        relay.nn.sparse_transpose((values, indices, indptr)).data,
+    ]
+    return relay.build(relay.Function([x, values, indices, indptr], outputs), CUDA)
+
+
+@pytest.fixture(
+    scope="module", params=[build_layers, build_pruned, build_scattering, build_operators]
+)
+def built(request):
+    check = HostCodeCheck()
+    with tvm.transform.PassContext(instruments=[check]):
+        return request.param(), check.checked
+
+
+def test_host_code_leaves_device_memory_alone(built):
+    library, checked = built
+    assert checked >= len({kernel.name for kernel in library.kernels}) > 0
+
+
+@needs_nvcc
+def test_every_kernel_compiles_to_a_cubin(built, tmp_path):
+    (source,) = cubins.sources(built[0].runtime_module)
+    with CUDA:
+        assert cubins.cubin(source, tmp_path).startswith(b"\x7fELF")
+
+
+def test_the_check_finds_a_cpu_kernel_that_reads_device_memory():
+    def copy_through_scratch(k, _source, _out):
+        cell = k.scratch([4], "int32")
+        cell[0] = 1
+        k.emit(tvm.tirx.Evaluate(tvm.tirx.call_packed("vm.builtin.copy", cell[0])))
+
+    x = te.placeholder((4,), "int32")
+    function = te.create_prim_func(
+        [x, *extern("host", [x], [((4,), "int32")], copy_through_scratch)]
+    )
+    with (
+        tvm.transform.PassContext(instruments=[HostCodeCheck()]),
+        pytest.raises(AssertionError, match="touches"),
+    ):
+        tvm.compile(function, CUDA)
+
+
+def test_our_operators_are_scheduled_under_plain_tvm():
+    x = relay.var("x", shape=(10, 1027))
+    mod = tvm.IRModule({"main": relay.Function([x], relay.argmax(x, axis=1))})
+    with tvm.transform.PassContext(instruments=[HostCodeCheck()]):
+        executable = tvm.compile(relax.transform.Normalize()(mod), CUDA)
+    assert "__syncthreads" in cubins.sources(executable.mod)[0]
+
+
+def test_a_network_replays_as_a_cuda_graph_but_a_check_does_not():
+    def graphs(library):
+        return library.executable.as_text().count("call  vm.builtin.cuda_graph.run_or_capture")
+
+    net = Network()
+    x = net.input((1, 5, 5, 4))
+    indices, values = np.int32([1, 3]), relay.var("values", shape=(2,))
+    checked = values
+    for _ in range(6):
+        x = net.conv(x, 4)
+        checked = relay.sum(
+            relay.sparse_to_dense(indices[:, None].repeat(2, 1) // 2, [2, 2], checked), 1
+        )
+    assert graphs(net.build([x], CUDA)) == 1
+    assert graphs(relay.build(relay.Function([values], checked), CUDA)) == 0
+
+
+@needs_nvcc
+def test_fast_math_is_off():
+    x = relay.var("x", shape=(8,))
+    library = relay.build(relay.Function([x], relay.divide(relax.op.exp(x), x)), CUDA)
+    with CUDA, precise_math():
+        ptx = nvcc.compile_cuda(cubins.sources(library.runtime_module)[0], "ptx", compiler="nvcc")
+    assert b"div.rn.f32" in ptx
+    assert b"div.approx" not in ptx

@@ -1,0 +1,96 @@
+"""The paths that only large or skewed inputs take. tests/ops covers the operators' meaning."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import relay_sparse as relay
+from relay_sparse.ops import csr
+from tests.ops.support import assert_same, compiled, messy_csr, variable_for
+
+
+def compiled_for(arrays, body, target, symbolic=False):
+    variables = [variable_for(array, f"x{i}", symbolic) for i, array in enumerate(arrays)]
+    return compiled(variables, body(*variables), target)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int64"])
+def test_the_last_of_many_duplicates_wins_on_every_run(gpu, dtype):
+    random, shape = np.random.default_rng(0), (37, 131)
+    indices = random.integers(0, shape, (9000, 2), np.int32)
+    values = random.integers(-99, 99, 9000).astype(dtype)
+    default = relay.const(100, dtype)
+    run = compiled_for(
+        [indices, values], lambda i, v: relay.sparse_to_dense(i, shape, v, default), gpu
+    )
+    with pytest.raises(IndexError):
+        run(np.where(np.arange(9000)[:, None] == 8765, np.int32([0, 131]), indices), values)
+    for _ in range(3):
+        random.shuffle(indices)
+        expected = np.full(shape, 100, dtype)
+        for index, value in zip(indices, values, strict=True):
+            expected[tuple(index)] = value
+        assert_same(run(indices, values), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((10, 1027), 1), ((100_003,), 0), ((2, 40_000), 1), ((30_001, 5), 0)]
+)
+def test_reducers_across_threads_and_blocks(gpu, shape, axis):
+    """Few distinct values, so that every thread and block holds a tie."""
+    array = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
+
+    def body(x):
+        last = relay.argmin(x, axis, select_last_index=True)
+        return [relay.sum(x, axis), relay.argmax(x, axis), last]
+
+    total, first, last = compiled_for([array], body, gpu)(array)
+    assert_same(total, array.sum(axis))
+    assert_same(first, array.argmax(axis).astype(np.int32))
+    assert_same(last, (shape[axis] - 1 - np.flip(array, axis).argmin(axis)).astype(np.int32))
+
+
+@pytest.mark.parametrize("columns", [1, 13, 72])
+def test_products_with_a_few_very_long_rows(gpu, columns):
+    random = np.random.default_rng(columns)
+    density = np.where(np.arange(150) % 70 == 3, 0.9, 0.004)[:, None]
+    weights = random.integers(1, 5, (150, 3000)) * (random.random((150, 3000)) < density)
+    matrix = scipy.sparse.csr_array(weights.astype(np.float32))
+    dense = random.integers(-4, 5, (3000, columns)).astype(np.float32)
+    arrays = [matrix.data, matrix.indices, matrix.indptr, dense]
+    run = compiled_for(arrays, lambda *x: csr.product(csr.Csr(*x[:3]), x[3], csr.Product()), gpu)
+    bad = matrix.indices.copy()
+    bad[matrix.indptr[74] - 9] = 3000
+    with pytest.raises(IndexError):
+        run(matrix.data, bad, matrix.indptr, dense)
+    assert_same(run(*arrays), matrix @ dense)
+
+
+def test_transposing_sorts_any_number_of_entries(gpu):
+    columns, empty = 300, messy_csr((1, 1), 0)
+    parts = [empty.data, empty.indices, empty.indptr]
+
+    def body(*matrix):
+        return relay.nn.sparse_transpose(matrix, (None, columns)).astuple()
+
+    run = compiled_for(parts, body, gpu, symbolic=True)
+
+    @settings(max_examples=20)
+    @given(st.integers(0, 200), st.integers(0, 40_000))
+    def check(rows, stored):
+        matrix = messy_csr((rows, columns), stored)
+        result = scipy.sparse.csr_array(
+            tuple(run(matrix.data, matrix.indices, matrix.indptr)), (columns, rows)
+        )
+        assert result.has_sorted_indices
+        assert_same(result.toarray(), matrix.toarray().T)
+
+    check()
+
+
+def test_small_float64_constants_keep_their_value(gpu):
+    array = np.float64([1, 3])
+    run = compiled_for([array], lambda x: relay.multiply(x, relay.const(1e-20, "float64")), gpu)
+    assert_same(run(array), array * 1e-20)

@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import relay_sparse as relay
+from models import fetch
+from tests import devices
+from tests.conformance.run import check_model
+from tests.gpu import samples
+from tests.networks import Network, assert_outputs, every_layer
+from tests.passes.test_cpu_layers import choices, geometries
+
+ROOT = Path(__file__).parents[2]
+PRUNED = "face_detection_full_range_sparse.tflite"
+
+
+def check(net, outputs, target):
+    library = net.build(outputs, target)
+    module = relay.graph_executor.GraphModule(library["default"](devices.device(target)))
+    for number, array in enumerate(net.inputs):
+        module.set_input(number, array)
+    for _ in range(2):
+        module.run()
+        assert_outputs([module.get_output(i).numpy() for i in range(len(outputs))], outputs)
+    return library
+
+
+def test_every_kind_of_layer(gpu):
+    net = Network()
+    check(net, every_layer(net), gpu)
+
+
+@settings(max_examples=6)
+@given(geometries(), st.integers(2, 19), st.booleans())
+def test_convolutions_of_any_geometry(gpu, geometry, channels, open_batch):
+    (image, options), net = geometry, Network()
+    x = net.input((2, *image, channels), open_batch=open_batch)
+    eight_bit = net.input((1, *image, channels), "uint8")
+    outputs = [net.conv(x, 7, **options), net.conv(x, **options)]
+    check(net, [*outputs, net.quantized_conv(eight_bit, (3, 9), 6, **options)], gpu)
+
+
+def test_only_large_pruned_layers_skip_their_zeros(gpu):
+    library = check(*samples.pruned_network(), gpu)
+    assert [choice.method for choice in choices(library)] == ["dense", "sparse"]
+    assert len(library.kernels) == 3  # The bias, the shortcut and the activation are fused.
+
+
+@pytest.mark.parametrize("entries", [50, 3000])
+def test_segments_scatter_and_where(gpu, entries):
+    case = samples.scattering(entries)
+    model = relay.compile(case.build(), gpu, cache=False)
+    with pytest.raises(IndexError):
+        model(case.arrays[0], case.arrays[1] + 1, *case.arrays[2:])
+    case.assert_same(model(*case.arrays).values(), case.interpreter()(*case.arrays))
+
+
+def test_a_real_pruned_model(gpu):
+    found = [path for path in (fetch.DOWNLOADS, ROOT.parent / "shared/models") if path.is_dir()]
+    if not found:
+        pytest.skip("`make models` has not been run")
+    assert check_model(found[0] / PRUNED, gpu).startswith("off by at most")
+
+
+def test_the_debug_executor_sees_inside_a_graph(gpu):
+    net = Network()
+    x = net.input((1, 5, 5, 4))
+    layers = [x := net.conv(x, 4) for _ in range(6)]
+    library = net.build([x], gpu)
+    module = relay.debug_executor.GraphModuleDebug(library["default"](devices.device(gpu)))
+    module.set_input(0, net.inputs[0])
+    assert len(module.profile().calls) == len(layers)
+    np.testing.assert_allclose(module.debug_get_output(3).numpy(), layers[2].array, atol=1e-5)
