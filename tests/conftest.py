@@ -1,15 +1,16 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
-# Each example may compile a kernel, so examples are few; they are the same on every run.
+# Each example may compile a kernel, so examples are few and are not shrunk. They never vary.
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
     max_examples=12,
+    phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

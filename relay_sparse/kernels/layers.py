@@ -77,6 +77,7 @@ class Step:
 class Quantization:
     """The sum is over centred values; `qnn.rescale` by `scale` within `bounds` gives the result."""
 
+    is_int8: bool  # both the input and the centred weights
     input_zero_point: int
     output_zero_point: int = 0
     scale: np.ndarray | None = None  # None: the result is the int32 sum itself

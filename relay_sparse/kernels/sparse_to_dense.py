@@ -1,13 +1,14 @@
-"""sparse_to_dense on the CPU: a vector fill, then one checked scatter."""
+"""sparse_to_dense on the CPU: a vector fill and a checked scatter, in one pass."""
 
 from collections.abc import Sequence
 
 from tvm import te, tirx
 
 from .builder import Array, Kernel, extern
-from .scalars import Expr, as_index, in_range, ravel
+from .scalars import Expr, as_index, in_range, ravel, smaller
 
 OUT_OF_RANGE = "sparse_to_dense: an index in sparse_indices is outside output_shape"
+_FILL_AHEAD = 4096
 
 
 def entry_count(indices: Array) -> Expr:
@@ -33,18 +34,26 @@ def sparse_to_dense(
 ) -> te.Tensor:
     def body(k: Kernel, indices: Array, values: Array, default: Array, out: Array) -> None:
         # Each thread owns a stretch of the output and reads all entries in order, so the last
-        # duplicate wins with no locks.
+        # duplicate wins with no locks. The fill keeps just ahead of the furthest entry, so that
+        # sorted entries land in cache.
         def fill_and_scatter(first: Expr, stop: Expr) -> None:
-            background = k.let(default[0])
-            with k.loop(first, stop) as position:
-                out[position] = background
+            background, filled = k.let(default[0]), k.cell(as_index(first), "filled")
+
+            def fill_to(end: Expr) -> None:
+                with k.loop(filled.value, end) as position:
+                    out[position] = background
+                filled.value = end
+
             with k.loop(entry_count(indices)) as entry:
                 valid, position = locate_entry(k, indices, entry, out.shape)
-                with (
-                    k.checked(valid, OUT_OF_RANGE),
-                    k.when(in_range(position - first, stop - first)),
-                ):
-                    out[position] = entry_value(values, entry)
+                with k.checked(valid, OUT_OF_RANGE):
+                    position = k.let(position)
+                    with k.when(in_range(position - first, filled.value - first)):
+                        out[position] = entry_value(values, entry)
+                    with k.otherwise(), k.when(in_range(position - first, stop - first)):
+                        fill_to(k.let(smaller((position // _FILL_AHEAD + 1) * _FILL_AHEAD, stop)))
+                        out[position] = entry_value(values, entry)
+            fill_to(as_index(stop))
 
         k.threaded(out.size, out.size // 4, fill_and_scatter)
 

@@ -53,7 +53,7 @@ class Axis:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """outputs[i][row-major position of `spatial`] = values[i], folded over `reduce` if any."""
+    """outputs[i][position] = values[i], folded over `reduce` if any."""
 
     outputs: Sequence[Any]  # `Array`s by the time that a target sees them
     spatial: Sequence[Axis]
@@ -61,9 +61,12 @@ class Stage:
     reduce: Sequence[Axis] = ()
     reducer: Reducer | None = None
     identity: Sequence[Expr] = ()
+    place: Expr = None  # the position, if `spatial` covers only a part of the outputs
 
     @property
     def position(self) -> Expr:
+        if self.place is not None:
+            return self.place
         return ravel([axis.var for axis in self.spatial], [axis.extent for axis in self.spatial])
 
     @property
@@ -83,6 +86,7 @@ def reschedule(
     function: tirx.PrimFunc,
     emit_stage: Callable[[Kernel, Stage], None],
     emit_other: Callable[[Kernel, Any], None] = Kernel.emit,
+    cut: Callable[[Stage], Sequence[Stage]] = lambda stage: [stage],
 ) -> tirx.PrimFunc:
     """`function` with each stage written by `emit_stage`; other statements go to `emit_other`."""
     root = function.body.block if isinstance(function.body, s_tir.SBlockRealize) else None
@@ -96,7 +100,8 @@ def reschedule(
         if not isinstance(part, Stage):
             emit_other(kernel, part)
         elif all(static(axis.extent) != 0 for axis in part.spatial):
-            emit_stage(kernel, _merge_axes(_flatten(kernel, views, part)))
+            for piece in cut(part):
+                emit_stage(kernel, _merge_axes(_flatten(kernel, views, piece)))
     body = opaque_block("body", kernel.finish())
     return function.with_body(opaque_block("root", body, temporaries)).with_attr(SCHEDULED, True)
 
@@ -224,16 +229,21 @@ def map_loads(value: Expr, replace: Callable[[Expr], Expr]) -> Expr:
     return tvm_ffi.structural_map(value, (tvm.ir.TensorLoad, replace))
 
 
+def bounds_of(axes: Sequence[Axis]) -> tvm.sym.Analyzer:
+    analyzer = tvm.sym.Analyzer()
+    for axis in axes:
+        if static(axis.extent) != 0:
+            analyzer.bind(axis.var, tvm.ir.Range(as_index(0), as_index(axis.extent)))
+    return analyzer
+
+
 def _flatten(kernel: Kernel, views: dict[Any, Array], stage: Stage) -> Stage:
     def view(buffer: Any) -> Array:
         if buffer not in views:
             views[buffer] = kernel.view(buffer)
         return views[buffer]
 
-    analyzer = tvm.sym.Analyzer()
-    for axis in (*stage.spatial, *stage.reduce):
-        if static(axis.extent) != 0:
-            analyzer.bind(axis.var, tvm.ir.Range(as_index(0), as_index(axis.extent)))
+    analyzer = bounds_of([*stage.spatial, *stage.reduce])
 
     def flat(load: Expr) -> Expr:
         array = view(load.source)
@@ -254,7 +264,8 @@ def _guarded(division: Expr) -> Expr:
 def _merge_axes(stage: Stage) -> Stage:
     units = {a.var: as_index(0) for a in (*stage.spatial, *stage.reduce) if static(a.extent) == 1}
     stage = stage.rewritten(lambda value: substitute(value, units))
-    terms = list(_index_terms([*stage.values, *stage.identity]))
+    places = [] if stage.place is None else [substitute(stage.place, units)]
+    terms = list(_index_terms([*stage.values, *stage.identity, *places]))
     dropped: dict[Expr, Expr] = {}
 
     def merged(axes: Sequence[Axis]) -> list[Axis]:
@@ -271,7 +282,8 @@ def _merge_axes(stage: Stage) -> Stage:
     if stage.reduce and not reduce:
         reduce = [Axis(tirx.Var("k", INDEX), 1)]
     stage = stage.rewritten(lambda value: substitute(value, dropped))
-    return dataclasses.replace(stage, spatial=spatial, reduce=reduce)
+    place = substitute(places[0], dropped) if places else None
+    return dataclasses.replace(stage, spatial=spatial, reduce=reduce, place=place)
 
 
 def _walk_as_one(terms: Sequence[Expr], outer: Axis, inner: Axis) -> bool:

@@ -72,13 +72,11 @@ class Regions:
         return replacement
 
     def _twin(
-        self, builder: relax.BlockBuilder, var: Var, planes: Planes, any_zero_point: bool = False
+        self, builder: relax.BlockBuilder, var: Var, planes: Planes, any_origin: bool = False
     ) -> tuple[Var, Planes]:
         if var in self._twins:
             found = self._twins[var][1]
-            if found.is_stored_like(planes) and (
-                any_zero_point or found.zero_point == planes.zero_point
-            ):
+            if found.is_stored_like(planes) and (any_origin or found.origin == planes.origin):
                 return self._twins[var]
 
         def body(k: Kernel, batch: Expr, source: Array, out: Array) -> None:

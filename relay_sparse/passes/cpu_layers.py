@@ -1,7 +1,8 @@
 """Choose a layout and a kernel for each layer on the CPU, and group layers into blocks.
 
-Convolutions run channel-major, and so does whatever follows one and can. Dense matrix products stay
-row-major. A tensor is converted only where the two kinds meet.
+Convolutions run channel-major, and so does whatever follows one and can. Dense matrix products, and
+dense layers with too few pixels to fill their vectors, stay row-major. A tensor is converted only
+where the two kinds meet.
 """
 
 from dataclasses import astuple, replace
@@ -16,7 +17,7 @@ from ..kernels.cpu.planar import resample, window
 from ..kernels.cpu.planar.block import Block
 from ..kernels.cpu.planar.layout import input_planes, output_planes
 from ..kernels.layers import Image, Kind, Layer, Var, Window
-from ..kernels.scalars import estimate, static
+from ..kernels.scalars import estimate, round_up, static
 from . import row_major
 from .channel_major import Regions
 from .graph import Graph, Replacement, rewrite
@@ -25,6 +26,7 @@ from .origins import Origins
 
 # With fewer rows than this, a sparse product gathers inputs instead of broadcasting weights.
 _MIN_SPARSE_ROWS = 3
+_FULLER = 0.82
 # Offsets within one image are 32-bit.
 _MAX_IMAGE_WORDS = 1 << 30
 
@@ -41,7 +43,7 @@ class _Planner:
         self.regions = Regions(origins, lambda layer: layer.anchor in self.sparse)
 
     def plan(self) -> dict[Var, Replacement]:
-        layers = self._resize_last([_lying_down(layer) for layer in find_layers(self.graph)])
+        layers = self._resize_last(find_layers(self.graph))
         windowed = {
             layer.source
             for layer in layers
@@ -57,7 +59,7 @@ class _Planner:
                 for var in (layer.source, *layer.operands)
             )
             if self._runs_channel_major(layer, follows, layer.result in windowed):
-                planar[layer.result] = layer
+                planar[layer.result] = _lying_down(layer)
             elif row_major.takes(layer):
                 replacements |= row_major.lower(layer, layer.anchor in self.sparse)
             elif layer.anchor in self.origins.choices:
@@ -78,13 +80,15 @@ class _Planner:
         units, share = "weights", density
         if layer.quantization and not gathers:
             units, share = (
-                "weight pairs",
+                "groups of weights",
                 float(np.mean(arithmetic_of(layer).words(layer.weights) != 0)),
             )
         if layer.is_stored_sparse:
             is_sparse, reason = True, "the weights are stored sparse"
-        elif row_major.takes(layer) and not layer.window.is_pointwise:
+        elif row_major.is_plain_product(layer) and not layer.window.is_pointwise:
             is_sparse, reason = False, "the window covers the whole input"
+        elif (gathers or _gives_sums(layer)) and not row_major.takes_sparse(layer):
+            is_sparse, reason = False, "no sparse kernel has this shape"
         else:
             is_sparse = share < limit
             reason = f"{share:.0%} of {units} are nonzero; skipping zeros wins below {limit:.0%}"
@@ -97,18 +101,28 @@ class _Planner:
         if layer.result in self.private:
             return True
         is_sparse = layer.anchor in self.sparse and layer.output.pixels >= _MIN_SPARSE_ROWS
+        if _gives_sums(layer):
+            return False
         if layer.kind == Kind.MATMUL:
-            return is_sparse and not layer.quantization
+            return is_sparse
         if layer.kind == Kind.CONV:
-            if not row_major.takes(layer):
-                return window.fits(layer)
-            return layer.output.pixels > 1 and (is_sparse or follows or feeds_window)
-        if layer.kind == Kind.DEPTHWISE:
+            if row_major.takes(layer) and not is_sparse and _suits_rows(layer):
+                return False
+            if not row_major.takes(layer) or not layer.window.is_pointwise:
+                return window.fits(_lying_down(layer))
+            return is_sparse or follows or feeds_window or bool(layer.quantization)
+        if layer.kind in (Kind.DEPTHWISE, Kind.MAX_POOL):
+            if not follows and (row_major.takes(layer) and _suits_rows(layer)):
+                return False
             is_multiplied = layer.output.channels != layer.input.channels
-            return window.fits(layer) and not (is_multiplied and layer.quantization)
+            return (
+                window.fits(_lying_down(layer))
+                and not (is_multiplied and layer.quantization)
+                and (follows or layer.kind == Kind.DEPTHWISE)
+            )
         if layer.kind == Kind.RESIZE:
             return follows and resample.resize_fits(layer)
-        return follows and (layer.kind != Kind.MAX_POOL or window.fits(layer))
+        return follows
 
     def _only_feeds(self, producer: Layer, consumer: Layer) -> bool:
         """Whether nothing else reads `producer`'s result, be it through padding."""
@@ -166,7 +180,11 @@ class _Planner:
                 return None
             is_pointwise = candidate.kind == Kind.CONV and candidate.window.is_pointwise
             made, read = output_planes(producer), input_planes(consumer)
-            agrees = made.zero_point == read.zero_point and made.image.width == read.image.width
+            agrees = (
+                made.is_stored_like(read)
+                and made.origin == read.origin
+                and made.image.width == read.image.width
+            )
             return (
                 candidate
                 if is_pointwise and agrees and self._only_feeds(producer, consumer)
@@ -192,6 +210,19 @@ class _Planner:
                 if layer not in grouped
             ),
         ]
+
+
+def _gives_sums(layer: Layer) -> bool:
+    return layer.quantization is not None and layer.quantization.scale is None
+
+
+def _suits_rows(layer: Layer) -> bool:
+    """Whether vectors across channels would be much fuller than vectors across pixels."""
+    lanes, image = current_isa().lanes, layer.output
+    if layer.quantization or image.pixels == 1:
+        return image.pixels == 1
+    by_pixel, by_channel = (n / round_up(n, lanes) for n in (image.pixels, image.channels))
+    return by_pixel < _FULLER * by_channel and image.channels >= lanes
 
 
 def _is_small_enough(layer: Layer) -> bool:

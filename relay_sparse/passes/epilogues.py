@@ -116,12 +116,25 @@ def match_step(graph: Graph, var: Var, source: Var, image: Image) -> Step | None
     ):
         low, high = (float(bound.value) for bound in call.args[1:])
         return Step(lambda x: tirx.Min(_like(x, high), tirx.Max(_like(x, low), x)))
+    if name == "nn.conv2d":
+        factors = _channel_factors(graph, call, image)
+        return None if factors is None else Step(_BINARY["multiply"], per_channel=factors)
     if name == "nn.leakyrelu":
         return Step(lambda x: _leaky(x, _like(x, call.attrs.alpha)))
     if name == "nn.prelu" and call.attrs.axis in (-1, var.ty.ndim - 1):
         slopes = per_channel(graph, call.args[1], image.channels)
         return None if slopes is None else Step(_leaky, per_channel=slopes)
     return None
+
+
+def _channel_factors(graph: Graph, call: relax.Call, image: Image) -> np.ndarray | None:
+    """The weights of a 1x1 depthwise convolution, as which converters write a lone batch norm."""
+    attrs, weights = call.attrs, graph.constant(call.args[1])
+    is_scaling = attrs.data_layout == "NHWC" and attrs.groups == image.channels
+    keeps_pixels = not any(attrs.padding) and all(stride == 1 for stride in attrs.strides)
+    if weights is None or weights.size != image.channels or not (is_scaling and keeps_pixels):
+        return None
+    return weights.reshape(-1)
 
 
 def _binary(

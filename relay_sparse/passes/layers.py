@@ -111,24 +111,44 @@ def _is_8_bit(*values: relax.Expr) -> bool:
     return all(dtype_name(value) in ("int8", "uint8") for value in values)
 
 
+def _centred(graph: Graph, call: relax.Call) -> tuple[np.ndarray, Quantization] | None:
+    """The constant 8-bit weights of a layer less their zero point, and how to sum over them."""
+    weights = graph.constant(call.args[1])
+    if weights is None or not _is_8_bit(*call.args[:2]):
+        return None
+    is_int8 = (
+        dtype_name(call.args[0]) == weights.dtype == "int8" and not call.attrs.weight_zero_point
+    )
+    centred = weights.astype(np.int16) - call.attrs.weight_zero_point
+    return centred, Quantization(is_int8, call.attrs.input_zero_point)
+
+
 def _quantized_conv2d(graph: Graph, var: Var) -> Layer | None:
     call = graph.values[var]
-    attrs, (weights, bias, scale) = call.attrs, map(graph.constant, call.args[1:])
-    if weights is None or bias is None or scale is None or not _is_8_bit(*call.args[:2]):
-        return None
-    quantization = Quantization(
-        attrs.input_zero_point, attrs.output_zero_point, scale, qnn.centred_bounds(attrs)
+    attrs, found, (bias, scale) = (
+        call.attrs,
+        _centred(graph, call),
+        map(graph.constant, call.args[2:]),
     )
-    centred = weights.astype(np.int16) - attrs.weight_zero_point
+    if found is None or bias is None or scale is None:
+        return None
+    zero_point, bounds = attrs.output_zero_point, qnn.centred_bounds(attrs)
     return _convolution(
         graph,
         var,
-        centred,
+        found[0],
         attrs.input_zero_point,
         bias=bias,
-        quantization=quantization,
-        result_zero_point=attrs.output_zero_point,
+        quantization=replace(found[1], output_zero_point=zero_point, scale=scale, bounds=bounds),
+        result_zero_point=zero_point,
     )
+
+
+def _quantized_conv2d_sums(graph: Graph, var: Var) -> Layer | None:
+    call = graph.values[var]
+    if call.attrs.groups != 1 or (found := _centred(graph, call)) is None:
+        return None
+    return _convolution(graph, var, found[0], call.attrs.input_zero_point, quantization=found[1])
 
 
 def _product(var: Var, source: relax.Expr, weights: Any, **fields: Any) -> Layer | None:
@@ -152,13 +172,8 @@ def _matmul(graph: Graph, var: Var) -> Layer | None:
 
 def _quantized_dense(graph: Graph, var: Var) -> Layer | None:
     call = graph.values[var]
-    weights = graph.constant(call.args[1])
-    if weights is None or not _is_8_bit(*call.args):
-        return None
-    centred = weights.astype(np.int16) - call.attrs.weight_zero_point
-    return _product(
-        var, call.args[0], centred, quantization=Quantization(call.attrs.input_zero_point)
-    )
+    found = _centred(graph, call)
+    return found and _product(var, call.args[0], found[0], quantization=found[1])
 
 
 def _sparse_dense(graph: Graph, var: Var) -> Layer | None:
@@ -266,6 +281,7 @@ def _elementwise(graph: Graph, var: Var) -> Layer | None:
 _MATCHERS: dict[str, Callable[[Graph, Var], Layer | None]] = {
     "nn.conv2d": _conv2d,
     "sparse.qnn_conv2d": _quantized_conv2d,
+    "sparse.qnn_conv2d_accumulate": _quantized_conv2d_sums,
     "matmul": _matmul,
     "sparse.qnn_dense_accumulate": _quantized_dense,
     "sparse.sparse_dense": _sparse_dense,

@@ -1,15 +1,15 @@
-"""Emit the calls for products that run on row-major tensors as they are."""
+"""Emit the calls for layers that run on row-major tensors as they are."""
 
 import numpy as np
 import scipy.sparse
-from tvm import relax, te
+from tvm import relax
 
 from ..kernels.builder import Array, Kernel
-from ..kernels.cpu import matmul
-from ..kernels.cpu.arithmetic import PAIRS
+from ..kernels.cpu import matmul, row_window
+from ..kernels.cpu.arithmetic import FLOATS, arithmetic_of
 from ..kernels.cpu.constants import Constants
 from ..kernels.layers import Kind, Layer, Var
-from ..kernels.scalars import Expr, ceil_div, estimate, product, smaller, static
+from ..kernels.scalars import Expr, estimate, product, static
 from ..ops.csr import sparse_dense
 from .calls import call_kernel
 from .epilogues import extents_of
@@ -19,61 +19,65 @@ _BLOCK_WIDTHS = (16, 8, 4)
 _BLOCK_FILL = 1.25  # blocks may store this many values per nonzero
 
 
-def takes(layer: Layer) -> bool:
-    """Whether the layer is a plain product of its source's rows and a weight matrix."""
-    if layer.kind != Kind.CONV:
-        return layer.kind == Kind.MATMUL
+def is_plain_product(layer: Layer) -> bool:
+    """Whether the layer multiplies its source's rows, as they lie in memory, by its weights."""
     window, image = layer.window, layer.input
     covers_input = window.size == (image.height, image.width) and not any(window.padding)
-    is_narrow = any(
-        step.tensor_image and step.tensor_image.channels != layer.output.channels
+    return layer.kind in (Kind.CONV, Kind.MATMUL) and (window.is_pointwise or covers_input)
+
+
+def takes(layer: Layer) -> bool:
+    reads_whole_floats = all(
+        step.tensor_image is None or step.tensor_image.channels == layer.output.channels
         for step in layer.steps
+    ) and not (layer.quantization and layer.steps)
+    if layer.kind in (Kind.DEPTHWISE, Kind.MAX_POOL):
+        return reads_whole_floats and row_window.fits(layer)
+    return reads_whole_floats and layer.kind in (Kind.CONV, Kind.MATMUL)
+
+
+def takes_sparse(layer: Layer) -> bool:
+    return (
+        takes(layer)
+        and is_plain_product(layer)
+        and not (layer.quantization and layer.quantization.scale is not None)
     )
-    return (window.is_pointwise or covers_input) and not (layer.quantization or is_narrow)
 
 
 def lower(layer: Layer, is_sparse: bool) -> dict[Var, Replacement]:
     """Nothing where the layer's own operators, scheduled as a reduction, serve as well."""
-    if not takes(layer) or layer.is_stored_sparse:
+    if layer.weights is not None and layer.is_stored_sparse:
         return {}
     if is_sparse:
         return {layer.anchor: lambda builder: _sparse_product(builder, layer)}
     # With one row the weights' bytes are the cost, and pairs would double them.
-    is_memory_bound = layer.quantization and estimate(layer.output.pixels) == 1
-    if layer.output.channels < matmul.MIN_COLUMNS or is_memory_bound:
+    is_memory_bound = arithmetic_of(layer).pack == 2 and estimate(layer.output.pixels) == 1
+    if layer.output.channels < matmul.MIN_COLUMNS or (
+        is_memory_bound and layer.kind == Kind.MATMUL
+    ):
         return {}
-    return {layer.result: lambda builder: _dense_product(builder, layer)}
+    return {layer.result: lambda builder: _dense_layer(builder, layer)}
 
 
-def _dense_product(builder: relax.BlockBuilder, layer: Layer) -> relax.Expr:
-    constants, operands = Constants(), list(dict.fromkeys(layer.operands))
-    kernel = matmul.layer_kernel(layer, constants)
+def _dense_layer(builder: relax.BlockBuilder, layer: Layer) -> relax.Expr:
+    constants, operands, source = Constants(), list(dict.fromkeys(layer.operands)), layer.source
+    if layer.kind in (Kind.DEPTHWISE, Kind.MAX_POOL):
+        name, kernel = layer.kind.name.lower(), row_window.window_kernel(layer, constants)
+    else:
+        name, kernel = "dense", matmul.layer_kernel(layer, constants)
+        if arithmetic_of(layer) is not FLOATS or not is_plain_product(layer):
+            source = builder.emit_te(
+                lambda data: matmul.gather_rows(data, layer), source, primfunc_name_hint="rows"
+            )
 
     def body(k: Kernel, words: Array, source: Array, *rest: Array) -> None:
         constants.array = words
         kernel(k, source, rest[-1], dict(zip(operands, rest[:-1], strict=True)))
 
-    source = layer.source
-    if layer.quantization:
-        source = builder.emit_te(_as_pairs, source, layer.quantization.input_zero_point)
     inputs = [relax.const(constants.packed()), source, *operands]
     return call_kernel(
-        builder, "dense", inputs, _extents(layer.result), dtype_name(layer.result), body
+        builder, name, inputs, _extents(layer.result), dtype_name(layer.result), body
     )
-
-
-def _as_pairs(data: te.Tensor, zero_point: int) -> te.Tensor:
-    rows, depth = data.shape
-
-    def pair(row: Expr, word: Expr) -> Expr:
-        return PAIRS.join(
-            [
-                data[row, smaller(2 * word + part, depth - 1)].astype("int32") - zero_point
-                for part in (0, 1)
-            ]
-        )
-
-    return te.compute((rows, ceil_div(depth, 2)), pair, name="pairs")
 
 
 def _sparse_product(builder: relax.BlockBuilder, layer: Layer) -> relax.Expr:

@@ -25,7 +25,7 @@ def sparse_to_dense(
     if not isinstance(default, te.Tensor):
         is_expression = isinstance(default, tvm.ir.Expr)
         scalar = default if is_expression else tirx.const(default or 0, str(sparse_values.dtype))
-        default = te.compute((), lambda: scalar, name="default")
+        default = dispatch.compute("default", [], (), lambda _at: scalar)
     indices, values, fill = (
         Operand(list(x.shape), str(x.dtype)) for x in (sparse_indices, sparse_values, default)
     )

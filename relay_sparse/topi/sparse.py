@@ -56,4 +56,4 @@ def dense(data: Any, weight: Any, bias: te.Tensor | None = None) -> te.Tensor:
         raise ValueError(
             f"dense: the bias must have shape [{out.shape[1]}], not {list(bias.shape)}"
         )
-    return te.compute(out.shape, lambda row, column: out[row, column] + bias[column], name="bias")
+    return dispatch.compute("bias", [out, bias], out.shape, lambda at, x, b: x[at] + b[at[1]])

@@ -134,6 +134,42 @@ def test_depth_to_space_and_whole_image_window():
     )
 
 
+@pytest.mark.parametrize("density", [0.2, 1.0])
+@pytest.mark.parametrize("side", [2, 3, 5, 7])
+def test_few_pixels_and_many_channels(side, density):
+    net = Network()
+    x = net.input((2, side, side, 35))
+    deep = activate(net.conv(net.conv(x, 70, density=density), size=(5, 5)), "relu")
+    block = add(net.conv(deep, 35, density=density), x)
+    halved = pool(block, "max", (3, 3), (2, 2), (1, 1, 1, 1))
+    net.check(add(net.conv(block, 35, (3, 3), (2, 2), density=density), halved))
+
+
+def test_a_band_that_is_one_ragged_strip():
+    net = Network()
+    net.check(net.conv(net.conv(net.input((1, 8, 29, 9)), size=(3, 3)), 7, density=0.2))
+
+
+def test_a_lone_batch_norm_joins_the_layer_before_it():
+    net = Network()
+    x = net.conv(net.prelu(net.conv(net.input((1, 20, 20, 3)), 8, (3, 3))), size=(1, 1))
+    assert kernel_names(net.check(x)) == ["to_planes", "conv", "from_planes"]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_quantized_convolutions_of_one_pixel_or_to_sums(dtype):
+    net = Network()
+    x = net.input((2, 6, 5, 7), dtype)
+    weights = net.random.integers(0, 100, (9, 3, 2, 7)).astype(dtype)
+    geometry = {"strides": (2, 1), "dilation": (1, 2), "padding": (1, 1, 0, 2)}
+    sums = Value(
+        qnn.conv2d_accumulate(x.expr, weights, input_zero_point=5, **geometry),
+        networks.convolve(x.array - 5, weights, 1, **geometry),
+    )
+    pixel = net.quantized_conv(x, (5, 9), 21, (6, 5), padding=(0,) * 4)
+    net.check(sums, net.quantized_conv(pixel, (9, 3), 6, density=0.1))
+
+
 def test_a_column_of_pixels():
     net = Network()
     x = net.conv(net.input((2, 50, 1, 6)), 8, (3, 1))
@@ -208,7 +244,13 @@ def test_infinity_does_not_leak_across_an_edge():
 
 
 @pytest.mark.parametrize(
-    ("cpu", "needs"), [("x86-64", "sse3"), ("core-avx2", "avx2"), ("cascadelake", "avx512vnni")]
+    ("cpu", "needs"),
+    [
+        ("x86-64", "sse3"),
+        ("core-avx2", "avx2"),
+        ("skylake-avx512", "avx512bw"),
+        ("core-avx2 -mattr=+avxvnni", "avxvnni"),
+    ],
 )
 def test_instruction_set(cpu, needs):
     if needs not in host_features():
@@ -220,4 +262,4 @@ def test_instruction_set(cpu, needs):
 def test_vnni_is_used_where_the_cpu_has_it():
     net = Network()
     library = net.build(networks.every_layer(net), "llvm -mcpu=cascadelake")
-    assert "vpdpwssd" in library.executable.mod.imports[0].inspect_source("asm")
+    assert "vpdpbusd" in library.executable.mod.imports[0].inspect_source("asm")

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import scipy.special
 import tvm
+from hypothesis import given
+from hypothesis import strategies as st
 from tvm import relax
 
 import relay_sparse as relay
@@ -56,6 +58,32 @@ def test_vectorised_functions_are_accurate_everywhere(operator, reference):
     with np.errstate(over="ignore"):
         expected = reference(np.float64(array)).astype(np.float32)
     assert_same(compiled([x], operator(x))(array), expected, rtol=1e-6, atol=1e-38)
+
+
+@given(
+    st.lists(st.sampled_from([1, 3, 8, 21, 40]), min_size=2, max_size=3),
+    st.sampled_from(["float32", "int8", "int64"]),
+    st.data(),
+)
+def test_transposes_pads_and_concatenations(shape, dtype, data):
+    array = np.random.default_rng(0).integers(-50, 50, shape).astype(dtype)
+    order = data.draw(st.permutations(range(len(shape))))
+    axis = data.draw(st.integers(0, len(shape) - 1))
+    widths = [data.draw(st.tuples(st.integers(0, 2), st.integers(0, 2))) for _ in shape]
+    x = variable_for(array)
+    padded = relax.op.nn.pad(x, [width for pair in widths for width in pair], pad_value=7)
+    outputs = [
+        relax.op.permute_dims(x + x, order),
+        relax.op.permute_dims(padded, order),
+        relax.op.concat([x, -x, relax.op.flip(x, axis)], axis),
+    ]
+    expected = [
+        (array + array).transpose(order),
+        np.pad(array, widths, constant_values=7).transpose(order),
+        np.concatenate([array, -array, np.flip(array, axis)], axis),
+    ]
+    for result, answer in zip(compiled([x], outputs)(array), expected, strict=True):
+        assert_same(result, answer)
 
 
 def test_temporaries_of_one_kernel_do_not_overlap():

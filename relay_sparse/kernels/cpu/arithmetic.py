@@ -1,7 +1,6 @@
-"""What a 32-bit lane holds: one float32, or two neighbouring channels of a quantised tensor.
+"""What a 32-bit lane holds: one float32, or neighbouring channels of a quantised tensor.
 
-Quantised values are kept as int16 with the zero point taken off, so padding is zero in both cases
-and one kernel source serves both.
+One kernel source serves all three kinds. A quantised value is stored less an origin.
 """
 
 from collections.abc import Sequence
@@ -26,10 +25,11 @@ class Arithmetic:
 
     pack = 1  # channels in a lane
     dtype = "float32"
+    part_dtype = "float32"  # of one channel
 
-    def mac(self, total: Expr, a: Expr, b: Expr) -> Expr:
+    def mac(self, total: Expr, activations: Expr, weights: Expr) -> Expr:
         """`total` plus the products of the channels in each lane."""
-        return multiply_add(total, a, b)
+        return multiply_add(total, activations, weights)
 
     def join(self, channels: Sequence[Expr]) -> Expr:
         return channels[0]
@@ -37,9 +37,17 @@ class Arithmetic:
     def split(self, word: Expr) -> list[Expr]:
         return [word]
 
-    def words(self, values: np.ndarray) -> np.ndarray:
+    def words(self, weights: np.ndarray) -> np.ndarray:
         """Pack the last axis into lanes."""
-        return values
+        return weights
+
+    def origin(self, zero_point: int) -> int:
+        return zero_point
+
+    def stored_zero(self, layer: Layer) -> int:
+        """What a real zero of the layer's input is stored as."""
+        zero_point = layer.quantization.input_zero_point if layer.quantization else 0
+        return zero_point - self.origin(zero_point)
 
     def zero(self, lanes: int) -> Expr:
         return splat(tirx.const(0, self.dtype), lanes)
@@ -52,16 +60,22 @@ class Arithmetic:
 
 
 class PairArithmetic(Arithmetic):
+    """Two int16, centred on the zero point."""
+
     pack = 2
     dtype = "int32"
+    part_dtype = "int16"
 
-    def mac(self, total: Expr, a: Expr, b: Expr) -> Expr:
+    def mac(self, total: Expr, activations: Expr, weights: Expr) -> Expr:
         lanes = lanes_of(total)
         if not (current_isa().multiplies_pairs and lanes in _PAIR_MULTIPLY):
-            (a0, a1), (b0, b1) = self.split(a), self.split(b)
+            (a0, a1), (b0, b1) = self.split(activations), self.split(weights)
             return total + a0 * b0 + a1 * b1
         # Where the CPU has VNNI, LLVM joins the multiply and the add into vpdpwssd.
-        halves = [tirx.reinterpret(vector_dtype("int16", 2 * lanes), word) for word in (a, b)]
+        halves = [
+            tirx.reinterpret(vector_dtype("int16", 2 * lanes), word)
+            for word in (activations, weights)
+        ]
         return total + tirx.call_llvm_pure_intrin(
             vector_dtype("int32", lanes), _PAIR_MULTIPLY[lanes], *halves
         )
@@ -72,12 +86,44 @@ class PairArithmetic(Arithmetic):
     def split(self, word: Expr) -> list[Expr]:
         return [(word << 16) >> 16, word >> 16]
 
-    def words(self, values: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(self.padded(values, -1), np.int16).view(np.int32)
+    def words(self, weights: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(self.padded(weights, -1), np.int16).view(np.int32)
 
 
-FLOATS, PAIRS = Arithmetic(), PairArithmetic()
+class QuadArithmetic(Arithmetic):
+    """Four unsigned bytes, which VNNI multiplies by four signed weights at once."""
+
+    pack = 4
+    dtype = "int32"
+    part_dtype = "uint8"
+
+    def mac(self, total: Expr, activations: Expr, weights: Expr) -> Expr:
+        lanes = lanes_of(total)
+        return tirx.call_llvm_pure_intrin(
+            vector_dtype("int32", lanes),
+            f"llvm.x86.avx512.vpdpbusd.{32 * lanes}",
+            total,
+            tirx.reinterpret(vector_dtype("uint8", 4 * lanes), activations),
+            tirx.reinterpret(vector_dtype("int8", 4 * lanes), weights),
+        )
+
+    def join(self, channels: Sequence[Expr]) -> Expr:
+        return (channels[0] | (channels[1] << 8)) | ((channels[2] << 16) | (channels[3] << 24))
+
+    def split(self, word: Expr) -> list[Expr]:
+        return [(word >> shift) & 0xFF for shift in (0, 8, 16, 24)]
+
+    def words(self, weights: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(self.padded(weights, -1), np.int8).view(np.int32)
+
+    def origin(self, zero_point: int) -> int:
+        return -128
+
+
+FLOATS, PAIRS, QUADS = Arithmetic(), PairArithmetic(), QuadArithmetic()
 
 
 def arithmetic_of(layer: Layer) -> Arithmetic:
-    return FLOATS if layer.quantization is None else PAIRS
+    if layer.quantization is None:
+        return FLOATS
+    return QUADS if layer.quantization.is_int8 and current_isa().multiplies_quads else PAIRS

@@ -7,20 +7,25 @@ from ..scalars import (
     Expr,
     as_index,
     ceil_div,
+    dtype_of,
     estimate,
     product,
     smaller,
     static,
+    stride_along,
     substitute,
     unravel,
 )
 from ..stages import Axis, Stage
+from .tiles import transposed
+from .vectors import along
 
 Binding = dict[Expr, Expr]
 
 # A task is at least this long, so that finding its coordinates costs nothing.
 _TASK_ELEMENTS = 256
 _CHUNK = 4096
+_SQUARE = 8
 
 
 def nest(
@@ -68,6 +73,9 @@ def emit_elementwise(k: Kernel, stage: Stage) -> None:
     if not stage.spatial:
         store({})
         return
+    if across := _transposing_axis(stage):
+        _emit_transpose(k, stage, across)
+        return
     shared, serial = list(stage.spatial), list[Axis]()
     while (
         len(shared) > 1
@@ -81,3 +89,48 @@ def emit_elementwise(k: Kernel, stage: Stage) -> None:
 
     chunk = max(1, _CHUNK // estimate(*(axis.extent for axis in serial)))
     each_tile(k, shared, chunk, product(stage.extents), tile)
+
+
+def _transposing_axis(stage: Stage) -> Axis | None:
+    """An axis along which the inputs are contiguous, if they are scattered along the output's."""
+    *outer, last = stage.spatial
+
+    def strides(axis: Axis, positions: Sequence[Expr]) -> set[int | None]:
+        return {stride_along(position, axis.var) for position in positions} - {0}
+
+    def is_long(axis: Axis) -> bool:
+        return (static(axis.extent) or 0) >= _SQUARE
+
+    reads = [load.indices[0] for load in stage.loads]
+    dtypes = {dtype_of(value) for value in (*stage.values, *stage.loads)}
+    if not is_long(last) or "bool" in dtypes or strides(last, [stage.position]) != {1}:
+        return None
+    if strides(last, reads) & {1, None} or not strides(last, reads):
+        return None
+    return next((axis for axis in outer if is_long(axis) and strides(axis, reads) == {1}), None)
+
+
+def _emit_transpose(k: Kernel, stage: Stage, across: Axis) -> None:
+    """Compute squares along `across`, and turn them in registers. The last ones overlap."""
+    last = stage.spatial[-1]
+    others = [axis for axis in stage.spatial[:-1] if axis is not across]
+    vectors = [along(value, across.var, _SQUARE) for value in stage.values]
+
+    def strip(binding: Binding, first: Expr, stop: Expr) -> None:
+        with (
+            k.loop(ceil_div(last.extent, _SQUARE)) as column,
+            k.loop(ceil_div(stop - first, _SQUARE)) as row,
+        ):
+            left = k.let(smaller(column * _SQUARE, last.extent - _SQUARE))
+            top = k.let(smaller(first + row * _SQUARE, across.extent - _SQUARE))
+
+            def at(value: Expr, down: int, right: int) -> Expr:
+                corner = {across.var: as_index(top + down), last.var: as_index(left + right)}
+                return substitute(value, binding | corner)
+
+            for output, vector in zip(stage.outputs, vectors, strict=True):
+                square = transposed(k, [at(vector, 0, right) for right in range(_SQUARE)])
+                for down, turned in enumerate(square):
+                    output[at(stage.position, down, 0)] = turned
+
+    each_tile(k, [*others, across], 2 * _SQUARE, product(stage.extents), strip)

@@ -1,31 +1,48 @@
 """From a layer's sums to its results: bias, requantisation and the fused steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from .. import qnn
-from ..builder import Kernel
-from ..layers import Layer, Step
+from ..builder import Array, Kernel
+from ..layers import Kind, Layer, Step, Var
 from ..scalars import Expr, lanes_of, splat
 from .arithmetic import arithmetic_of
 from .constants import Constants, Table
+
+# body(kernel, source, output, the tensors that steps read), all of them row-major
+RowBody = Callable[[Kernel, Array, Array, Mapping[Var, Array]], None]
+
+
+def row_operand(
+    layer: Layer, tensors: Mapping[Var, Array], pixel: Expr, channel: Expr, lanes: int
+) -> Callable[[Step], Expr]:
+    """Reads steps' row-major tensors; `pixel` counts through the whole batch."""
+
+    def operand(step: Step) -> Expr:
+        is_gate = layer.kind != Kind.MATMUL and step.tensor_image and step.tensor_image.pixels == 1
+        row = pixel // layer.output.pixels if is_gate else pixel
+        return tensors[step.tensor].load(row * layer.output.channels + channel, lanes)
+
+    return operand
 
 
 class Epilogue:
     """Works on vectors across pixels of one channel, or, with `across_channels`, of one pixel."""
 
     def __init__(self, layer: Layer, constants: Constants, across_channels: bool = False) -> None:
-        self._layer, self._arithmetic, self._across_channels = (
-            layer,
-            arithmetic_of(layer),
-            across_channels,
-        )
+        self._layer, self._arithmetic = layer, arithmetic_of(layer)
+        self._across_channels = across_channels
 
         def table(values: np.ndarray | None) -> Table | None:
             return None if values is None else constants.add(self._arithmetic.padded(values))
 
-        self._bias = table(layer.bias)
+        bias = layer.bias
+        if zero := self._arithmetic.stored_zero(layer):
+            excess = zero * layer.weights.sum(axis=1, dtype=np.int32)
+            bias = -excess if bias is None else bias - excess
+        self._bias = table(bias)
         self._scale = table(layer.quantization.scale if layer.quantization else None)
         self._per_channel = [table(step.per_channel) for step in layer.steps]
 

@@ -1,6 +1,7 @@
 """What the kernels know of each instruction set. Tile sizes and thresholds live here as data."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tvm.target import Target, codegen
@@ -13,14 +14,16 @@ class Isa:
     name: str
     lanes: int  # 32-bit lanes in a vector register
     registers: int
-    # Rows and vectors of a dense product's accumulators: channel-major, row-major, quantised.
-    dense_tile: tuple[int, int]
+    # Rows and vectors of a dense product's accumulators: channel-major, by the channels in a
+    # lane, and row-major.
+    tiles: Mapping[int, tuple[int, int]]
     row_tile: tuple[int, int]
-    pair_tile: tuple[int, int]
     sparse_vectors: int  # the most accumulators that one nonzero feeds
     sparse_below: float  # the density under which skipping zeros wins, with many columns
     gather_below: float  # the same with one column, where each nonzero is a scalar load
     multiplies_pairs: bool  # whether one instruction multiplies and adds pairs of int16
+    multiplies_quads: bool = False  # the same for four bytes
+    predicates: bool = False  # whether a multiply-add can leave out lanes at no cost
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
@@ -29,20 +32,26 @@ AVX2 = Isa(
     "avx2",
     lanes=8,
     registers=16,
-    dense_tile=(4, 3),
+    tiles={1: (4, 3), 2: (4, 2), 4: (4, 3)},
     row_tile=(6, 2),
-    pair_tile=(4, 2),
     sparse_vectors=12,
     sparse_below=0.55,
     gather_below=0.2,
     multiplies_pairs=True,
 )
-_ROOMY = replace(AVX2, registers=32, dense_tile=(6, 4), row_tile=(6, 4), pair_tile=(6, 4))
-AVX512 = replace(_ROOMY, name="avx512", lanes=16, sparse_vectors=8, l2_bytes=1 << 20)
-NEON = replace(
-    _ROOMY, name="neon", lanes=4, sparse_vectors=16, pair_tile=(4, 4), multiplies_pairs=False
+_ROOMY = replace(AVX2, registers=32, tiles={1: (6, 4), 2: (6, 4), 4: (8, 3)}, row_tile=(6, 4))
+AVX512 = replace(
+    _ROOMY, name="avx512", lanes=16, sparse_vectors=8, predicates=True, l2_bytes=1 << 20
 )
-SSE2 = replace(AVX2, name="sse2", lanes=4, dense_tile=(4, 2), row_tile=(4, 2))
+NEON = replace(
+    _ROOMY,
+    name="neon",
+    lanes=4,
+    sparse_vectors=16,
+    tiles={1: (6, 4), 2: (4, 4)},
+    multiplies_pairs=False,
+)
+SSE2 = replace(AVX2, name="sse2", lanes=4, tiles={1: (4, 2), 2: (4, 2)}, row_tile=(4, 2))
 GENERIC = replace(SSE2, name="generic", multiplies_pairs=False)
 
 
@@ -60,5 +69,7 @@ def _isa_of(target: Target) -> Isa:
     if architecture(target) != "x86_64":
         return GENERIC
     if codegen.target_has_features("avx512bw", target):
-        return AVX512
-    return AVX2 if codegen.target_has_features("avx2", target) else SSE2
+        return replace(AVX512, multiplies_quads=codegen.target_has_features("avx512vnni", target))
+    if codegen.target_has_features("avx2", target):
+        return replace(AVX2, multiplies_quads=codegen.target_has_features("avxvnni", target))
+    return SSE2

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import te
+from tvm import te, tirx, topi
 
 from ..builder import Array, Kernel, extern
-from ..layers import Kind, Layer, Step, Var
+from ..layers import Kind, Layer, Var
 from ..scalars import (
     Expr,
     ceil_div,
@@ -18,10 +18,11 @@ from ..scalars import (
     smaller,
     static,
     unravel,
+    vector_dtype,
 )
 from .arithmetic import FLOATS, Arithmetic, arithmetic_of
 from .constants import Constants
-from .epilogue import Epilogue
+from .epilogue import Epilogue, RowBody, row_operand
 from .isa import current_isa
 from .tiles import dense_tile
 
@@ -44,7 +45,7 @@ class _Tiling:
     def plan(rows: Expr, columns: int, arithmetic: Arithmetic = FLOATS) -> "_Tiling":
         isa = current_isa()
         lanes = min(isa.lanes, floor_power_of_two(columns))
-        tall, wide = isa.row_tile if arithmetic is FLOATS else isa.pair_tile
+        tall, wide = isa.row_tile if arithmetic.pack != 2 else isa.tiles[2]
         height = ceil_div(rows, ceil_div(rows, tall)) if static(rows) else tall
         needed = ceil_div(columns, lanes)
         panels = ceil_div(needed, min(_MAX_VECTORS, max(wide, tall * wide // (height + 1))))
@@ -82,7 +83,7 @@ class _Tiling:
                 depth,
                 lambda r, d: left(top + r, d),
                 lambda d, v: panel((d * self.vectors + v) * self.lanes),
-                arithmetic.mac,
+                lambda total, weights, activations: arithmetic.mac(total, activations, weights),
             )
             for r, v in np.ndindex(height, self.vectors):
                 store(top + r, v, totals[r][v].value)
@@ -100,13 +101,44 @@ class _Tiling:
         k.branch(rows >= self.rows, tall_tiles, single_rows)
 
 
-def layer_kernel(
-    layer: Layer, constants: Constants
-) -> Callable[[Kernel, Array, Array, Mapping[Var, Array]], None]:
-    """`body(kernel, source, out, tensors)` for constant weights; 8-bit sources come in pairs."""
+def gather_rows(data: te.Tensor, layer: Layer) -> te.Tensor:
+    """For each output pixel, the words of its window."""
+    arithmetic, window, channels = arithmetic_of(layer), layer.window, layer.input.channels
+    zero_point = layer.quantization.input_zero_point if layer.quantization else 0
+
+    def word(at: Sequence[Expr], number: Expr) -> Expr:
+        parts = [
+            data(*at, smaller(number * arithmetic.pack + part, channels - 1)).astype(
+                arithmetic.dtype
+            )
+            for part in range(arithmetic.pack)
+        ]
+        origin = arithmetic.origin(zero_point)
+        return arithmetic.join([part - origin for part in parts] if origin else parts)
+
+    words = ceil_div(channels, arithmetic.pack)
+    if layer.kind == Kind.MATMUL:
+        return te.compute((*data.shape[:-1], words), lambda *at: word(at[:-1], at[-1]), name="rows")
+    if any(window.padding):
+        top, left, bottom, right = window.padding
+        fill = tirx.const(zero_point, str(data.dtype))
+        data = topi.nn.pad(data, [0, top, left, 0], [0, bottom, right, 0], fill)
+
+    def tap(image: Expr, y: Expr, x: Expr, dy: Expr, dx: Expr, number: Expr) -> Expr:
+        row = y * window.strides[0] + dy * window.dilation[0]
+        return word((image, row, x * window.strides[1] + dx * window.dilation[1]), number)
+
+    shape = (data.shape[0], layer.output.height, layer.output.width, *window.size, words)
+    return te.compute(shape, tap, name="rows")
+
+
+def layer_kernel(layer: Layer, constants: Constants) -> RowBody:
+    """For constant weights. The source has a row of `arithmetic_of(layer)`'s words per pixel."""
     arithmetic, columns, out_image = arithmetic_of(layer), layer.output.channels, layer.output
     tiling = _Tiling.plan(product([out_image.batch, out_image.pixels]), columns, arithmetic)
-    words = arithmetic.words(layer.weights)
+    words = arithmetic.words(layer.weights.reshape(columns, layer.window.taps, -1)).reshape(
+        columns, -1
+    )
     depth, lanes = words.shape[1], tiling.lanes
     starts = [
         [tiling.column(panel, v) for v in range(tiling.vectors)] for panel in range(tiling.panels)
@@ -124,17 +156,9 @@ def layer_kernel(
             lefts = [k.let(tiling.column(panel, v)) for v in range(tiling.vectors)]
 
             def store(row: Expr, v: int, total: Expr) -> None:
-                def operand(step: Step) -> Expr:
-                    is_gate = (
-                        layer.kind == Kind.CONV
-                        and step.tensor_image
-                        and step.tensor_image.pixels == 1
-                    )
-                    return tensors[step.tensor].load(
-                        (row // out_image.pixels if is_gate else row) * columns + lefts[v], lanes
-                    )
-
-                out[row * columns + lefts[v]] = epilogue.finish(k, total, lefts[v], operand)
+                operand = row_operand(layer, tensors, row, lefts[v], lanes)
+                result = epilogue.finish(k, total, lefts[v], operand)
+                out[row * columns + lefts[v]] = result.astype(vector_dtype(out.dtype, lanes))
 
             tiling.multiply(
                 k,

@@ -5,6 +5,7 @@ from tvm import tirx
 from ..builder import Kernel
 from ..stages import Stage, reschedule
 from .elementwise import emit_elementwise
+from .pieces import pieces
 from .reduction import emit_reduction
 from .transcendental import replace_transcendentals
 
@@ -13,5 +14,5 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def emit(k: Kernel, stage: Stage) -> None:
         (emit_reduction if stage.reduce else emit_elementwise)(k, stage)
 
-    scheduled = reschedule(function, emit)
+    scheduled = reschedule(function, emit, cut=pieces)
     return scheduled.with_body(replace_transcendentals(scheduled.body))

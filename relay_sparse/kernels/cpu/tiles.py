@@ -7,7 +7,7 @@ from tvm import tirx
 from ..builder import Cell, Kernel
 from ..scalars import Expr, element_dtype, floor_power_of_two, lanes_of, shuffle, splat
 
-# mac(total, activations, weights) -> total; all three are vectors.
+# mac(total, a loaded vector, a broadcast scalar) -> total
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 
 # Two multiply-add units with a latency of four need this many independent sums.

@@ -82,9 +82,7 @@ def _shared_product(
                 k,
                 k.let(number % strips),
                 product.vectors * product.lanes,
-                lambda pixel, vectors: product.strip(
-                    k, source.of_image(image), to, pixel, vectors, *share
-                ),
+                lambda pixels: product.strip(k, source.of_image(image), to, pixels, *share),
             )
 
     k.threaded(source.batch * strips * tiles, _work(source.batch, layer), run)
@@ -213,15 +211,8 @@ def banded_kernel(block: Block, rows: int, constants: Constants, is_sparse: IsSp
                             k,
                             strip,
                             pixels,
-                            lambda pixel, vectors: project.strip(
-                                k,
-                                to.view,
-                                final,
-                                top * image.width + pixel,
-                                vectors,
-                                0,
-                                project.tiles,
-                            ),
+                            lambda at: project.strip(k, to.view, final, at, 0, project.tiles),
+                            top * image.width,
                         )
 
         k.threaded(source.batch * bands, _work(source.batch, *block.layers), run)
@@ -269,15 +260,9 @@ class _Expansion:
             start = k.let(larger(done.value, begin))
             strips = k.let(ceil_div(larger(end - start, 0), step))
             with k.loop(strips) as strip:
-                product.strip(
-                    k,
-                    source,
-                    replace(final, view=wide),
-                    k.let(start + strip * step),
-                    self.vectors,
-                    0,
-                    product.tiles,
-                )
+                pixel = k.let(start + strip * step)
+                pixels = [pixel + v * product.lanes for v in range(self.vectors)]
+                product.strip(k, source, replace(final, view=wide), pixels, 0, product.tiles)
             done.value = start + strips * step
             return wide
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from tvm import tirx
 
 from ...builder import Array, Kernel
@@ -20,8 +21,11 @@ def to_planes(k: Kernel, source: Array, view: View) -> None:
     def words(position: Expr, lanes: int) -> Expr:
         if planes.arithmetic.pack == 1:
             return source.load(position, lanes)
-        halves = source.load(position, 2 * lanes).astype(vector_dtype("int16", 2 * lanes))
-        return tirx.reinterpret(vector_dtype("int32", lanes), halves - _zero_point(view, 2 * lanes))
+        count = planes.arithmetic.pack * lanes
+        parts = source.load(position, count).astype(
+            vector_dtype(planes.arithmetic.part_dtype, count)
+        )
+        return tirx.reinterpret(vector_dtype("int32", lanes), parts - _origin(view, count))
 
     def square(image: View, start: Expr, plane: Expr, pixel: Expr, side: int) -> None:
         rows = [
@@ -38,7 +42,7 @@ def to_planes(k: Kernel, source: Array, view: View) -> None:
             for part in range(pack)
         ]
         if pack > 1:
-            values = [value.astype("int32") - planes.zero_point for value in values]
+            values = [value.astype("int32") - planes.origin for value in values]
         image.store(plane, pixel, planes.arithmetic.join(values))
 
     _walk(k, view, square, single)
@@ -51,9 +55,9 @@ def from_planes(k: Kernel, view: View, out: Array) -> None:
     def raw(words: Expr) -> Expr:
         if pack == 1:
             return words
-        lanes = 2 * lanes_of(words)
-        halves = tirx.reinterpret(vector_dtype("int16", lanes), words) + _zero_point(view, lanes)
-        return halves.astype(vector_dtype(out.dtype, lanes))
+        count = pack * lanes_of(words)
+        parts = tirx.reinterpret(vector_dtype(planes.arithmetic.part_dtype, count), words)
+        return (parts + _origin(view, count)).astype(vector_dtype(out.dtype, count))
 
     def square(image: View, start: Expr, plane: Expr, pixel: Expr, side: int) -> None:
         rows = [image.load(plane + row, pixel, side) for row in range(side)]
@@ -63,14 +67,15 @@ def from_planes(k: Kernel, view: View, out: Array) -> None:
     def single(image: View, start: Expr, plane: Expr, pixel: Expr) -> None:
         for part, value in enumerate(planes.arithmetic.split(image.load(plane, pixel))):
             with k.when(plane * pack + part < channels):
-                value = (value + planes.zero_point).astype(out.dtype) if pack > 1 else value
+                value = (value + planes.origin).astype(out.dtype) if pack > 1 else value
                 out[start + pixel * channels + plane * pack + part] = value
 
     _walk(k, view, square, single)
 
 
-def _zero_point(view: View, lanes: int) -> Expr:
-    return splat(tirx.const(view.planes.zero_point, "int16"), lanes)
+def _origin(view: View, lanes: int) -> Expr:
+    dtype = view.planes.arithmetic.part_dtype
+    return splat(tirx.const(int(np.int32(view.planes.origin).astype(dtype)), dtype), lanes)
 
 
 def _walk(k: Kernel, view: View, square: Callable[..., None], single: Callable[..., None]) -> None:

@@ -1,4 +1,4 @@
-"""The channel-major layout: per image, a plane of pixels for each channel (or pair of channels)."""
+"""The channel-major layout: per image, a plane of pixels for each channel (or lane of channels)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,13 +27,16 @@ class Planes:
     image: Image
     arithmetic: Arithmetic
     pitch: int  # words from one plane to the next
-    zero_point: int = 0
+    origin: int = 0  # what is taken off a quantised value to store it
 
     @staticmethod
     def of(image: Image, arithmetic: Arithmetic, zero_point: int = 0) -> "Planes":
-        # A row narrower than a vector is stored whole, past the end of the last row.
-        spill = max(0, window_lanes(image.width) - image.width)
-        return Planes(image, arithmetic, pitch_for(image.pixels + spill), zero_point)
+        # Where rows are narrower than a vector, the last one is stored past the last pixel.
+        rows, lanes = stacked_rows(image)
+        stacked = (ceil_div(image.height, rows) - 1) * rows * image.width + lanes
+        single = image.pixels - image.width + window_lanes(image.width)
+        words = max(image.pixels, stacked, single)
+        return Planes(image, arithmetic, pitch_for(words), arithmetic.origin(zero_point))
 
     def with_batch(self, batch: Expr) -> "Planes":
         return replace(self, image=replace(self.image, batch=batch))
@@ -61,6 +64,12 @@ class Planes:
 def window_lanes(width: int) -> int:
     """The vector length for walking rows of `width` pixels."""
     return min(current_isa().lanes, max(4, 1 << (width - 1).bit_length()))
+
+
+def stacked_rows(image: Image) -> tuple[int, int]:
+    """How many whole rows one vector can hold, at least 1, and the length of that vector."""
+    rows = max(1, min(current_isa().lanes // image.width, image.height))
+    return rows, window_lanes(rows * image.width)
 
 
 def input_planes(layer: Layer) -> Planes:
@@ -116,7 +125,7 @@ class Destination:
                 channel,
                 lambda step, part=part: self._operand(step, plane, part, pixel, lanes),  # type: ignore[misc]
             )
-            results.append(value - planes.zero_point if planes.zero_point else value)
+            results.append(value - planes.origin if planes.origin else value)
         self.view.store(plane, pixel, planes.arithmetic.join(results))
 
     def _operand(self, step: Step, plane: Expr, part: int, pixel: Expr, lanes: int) -> Expr:
@@ -129,7 +138,7 @@ class Destination:
             smaller(plane, planes.count - 1) if is_narrower else plane, pixel, lanes
         )
         value = planes.arithmetic.split(word)[part]
-        value = value + planes.zero_point if planes.zero_point else value
+        value = value + planes.origin if planes.origin else value
         return (
             tirx.Select(plane < planes.count, value, planes.arithmetic.zero(lanes))
             if is_narrower

@@ -1,7 +1,7 @@
 """1x1 convolution: weights times planes, a strip of pixels at a time."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import scipy.sparse
@@ -47,33 +47,34 @@ class Pointwise:
         k: Kernel,
         source: View,
         to: Destination,
-        pixel: Expr,
-        vectors: int,
+        pixels: Sequence[Expr],
         first: Expr,
         stop: Expr,
     ) -> None:
-        """Compute tiles `first` to `stop` for `vectors` vectors from `pixel` on."""
+        """Compute tiles `first` to `stop` for the vectors that start at `pixels`."""
         raise NotImplementedError
 
     @property
     def strips(self) -> int:
         return ceil_div(self.vectors, self.widest)
 
-    def cover(self, k: Kernel, number: Expr, end: int, body: Callable[[Expr, int], None]) -> None:
-        """Call `body(pixel offset, vectors)` for strip `number`. No strip passes the pixel `end`.
+    def cover(
+        self, k: Kernel, number: Expr, end: int, body: Callable[[list[Expr]], None], base: Expr = 0
+    ) -> None:
+        """Call `body` with the first pixel of each vector of strip `number`.
 
-        Strips have two widths at most, since each width is a copy of the code.
+        The last vector of all steps back, so as not to pass `base + end`. Strips have two widths
+        at most, since each width is a copy of the code.
         """
         narrow, wide_count = divmod(self.vectors, self.strips)
-        if (
-            wide_count
-            and (self.strips - wide_count) * 32 <= self.vectors
-            and (narrow + 1) * self.lanes <= end
-        ):
+        if wide_count and (self.strips - wide_count) * 32 <= self.vectors:
             narrow, wide_count = narrow + 1, 0  # Overlapping the last two costs little.
 
         def emit(before: Expr, vectors: int) -> None:
-            body(k.let(smaller(before * self.lanes, end - vectors * self.lanes)), vectors)
+            first = k.let(smaller(before, self.vectors - vectors) * self.lanes)
+            *others, last = (first + v * self.lanes for v in range(vectors))
+            last = k.let(smaller(last, end - self.lanes)) if end % self.lanes else last
+            body([base + pixel for pixel in (*others, last)])
 
         is_wide = number < wide_count if wide_count else False
         k.branch(
@@ -87,7 +88,7 @@ class DensePointwise(Pointwise):
     def __init__(self, layer: Layer, constants: Constants, pixels: int, words: np.ndarray) -> None:
         super().__init__(layer, constants, pixels)
         isa, pack = current_isa(), self.arithmetic.pack
-        rows, self.widest = isa.dense_tile if pack == 1 else isa.pair_tile
+        rows, self.widest = isa.tiles[pack]
         if self.vectors < self.widest:
             rows = min(rows * self.widest // self.vectors, isa.registers // 2)
         self.tiles = ceil_div(self.planes, rows // pack)
@@ -106,8 +107,7 @@ class DensePointwise(Pointwise):
         k: Kernel,
         source: View,
         to: Destination,
-        pixel: Expr,
-        vectors: int,
+        pixels: Sequence[Expr],
         first: Expr,
         stop: Expr,
     ) -> None:
@@ -116,18 +116,18 @@ class DensePointwise(Pointwise):
         with k.loop(first, stop) as tile:
             plane = k.let(smaller(tile * self.tile_planes, self.planes - self.tile_planes))
             initial = [k.let(self.epilogue.initial(plane * pack + r, lanes)) for r in range(rows)]
-            totals = [[k.cell(value) for _ in range(vectors)] for value in initial]
+            totals = [[k.cell(value) for _ in pixels] for value in initial]
             dense_tile(
                 k,
                 totals,
                 self.depth,
                 lambda r, d: self.weights[(tile * self.depth + d) * rows + r],
-                lambda d, v: source.load(d, pixel + v * lanes, lanes),
+                lambda d, v: source.load(d, pixels[v], lanes),
                 self.arithmetic.mac,
             )
-            for p, v in itertools.product(range(self.tile_planes), range(vectors)):
+            for p, v in itertools.product(range(self.tile_planes), range(len(pixels))):
                 sums = [row[v].value for row in totals[p * pack : (p + 1) * pack]]
-                to.store(k, self.epilogue, plane + p, pixel + v * lanes, sums)
+                to.store(k, self.epilogue, plane + p, pixels[v], sums)
 
 
 class SparsePointwise(Pointwise):
@@ -141,7 +141,10 @@ class SparsePointwise(Pointwise):
     ) -> None:
         super().__init__(layer, constants, pixels)
         isa, matrix = current_isa(), scipy.sparse.coo_array(words)
-        self.tiles, self.widest = self.planes, isa.sparse_vectors // self.arithmetic.pack
+        self.tiles, self.widest = (
+            self.planes,
+            min(isa.sparse_vectors, isa.registers * 3 // 4 // self.arithmetic.pack),
+        )
         self.rows, depth = matrix.shape
         strip_bytes = ceil_div(self.vectors, self.strips) * self.lanes * 4
         wanted = ceil_div(depth * strip_bytes, isa.l1_bytes * 3 // 4)
@@ -160,19 +163,20 @@ class SparsePointwise(Pointwise):
         k: Kernel,
         source: View,
         to: Destination,
-        pixel: Expr,
-        vectors: int,
+        pixels: Sequence[Expr],
         first: Expr,
         stop: Expr,
     ) -> None:
         pack, lanes, dtype = self.arithmetic.pack, self.lanes, self.arithmetic.dtype
         partial = (
-            k.scratch([self.rows, vectors * lanes], dtype, "partial") if self.blocks > 1 else None
+            k.scratch([self.rows, len(pixels) * lanes], dtype, "partial")
+            if self.blocks > 1
+            else None
         )
 
         def channel_sums(block: Expr, row: Expr) -> list[Cell]:
             initial = k.let(self.epilogue.initial(row, lanes))
-            totals = [k.cell(initial) for _ in range(vectors)]
+            totals = [k.cell(initial) for _ in pixels]
             if partial:
                 with k.when(block > 0):
                     for v, total in enumerate(totals):
@@ -187,7 +191,7 @@ class SparsePointwise(Pointwise):
                         self.entries.load(2 * entry + 1, dtype=dtype),
                     )
                 ],
-                lambda offset, v: source.load(0, pixel + offset + v * lanes, lanes),
+                lambda offset, v: source.load(0, pixels[v] + offset, lanes),
                 self.arithmetic.mac,
             )
             return totals
@@ -197,13 +201,11 @@ class SparsePointwise(Pointwise):
 
             def finish() -> None:
                 for v, sums in enumerate(zip(*channels, strict=True)):
-                    to.store(
-                        k, self.epilogue, plane, pixel + v * lanes, [total.value for total in sums]
-                    )
+                    to.store(k, self.epilogue, plane, pixels[v], [total.value for total in sums])
 
             def carry() -> None:
                 assert partial
-                for part, v in itertools.product(range(pack), range(vectors)):
+                for part, v in itertools.product(range(pack), range(len(pixels))):
                     partial[plane * pack + part, v * lanes] = channels[part][v].value
 
             k.branch(block == self.blocks - 1 if partial else True, finish, carry)

@@ -3,6 +3,7 @@
 Padding is never stored. Lanes and rows that fall outside the image are masked as they are read.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -12,14 +13,13 @@ from tvm import tirx
 from ...builder import Kernel
 from ...layers import Kind, Layer
 from ...scalars import Expr, ceil_div, larger, shuffle, smaller, splat, static, vector_dtype
-from ..arithmetic import arithmetic_of
+from ..arithmetic import FLOATS, arithmetic_of
 from ..constants import Constants
 from ..epilogue import Epilogue
 from ..isa import current_isa
-from .layout import MARGIN, Destination, View, window_lanes
+from .layout import MARGIN, Destination, View, stacked_rows, window_lanes
 
-_MAX_TILE_ROWS = 8
-_MAX_TILE_PRODUCTS = 256  # bounds the code of one tile
+_MAX_TILE_PRODUCTS = 400  # bounds the code of one tile
 _MAX_TAPS = 128
 _NEGATIVE_INFINITY_BITS = -0x800000
 
@@ -27,7 +27,7 @@ _NEGATIVE_INFINITY_BITS = -0x800000
 def fits(layer: Layer) -> bool:
     """Whether the window's reads stay within a tensor's margin, and its code stays small."""
     window = layer.window
-    reach = window.span(1, current_isa().lanes) + window.strides[1] + max(window.padding)
+    reach = window.span(1, 2 * current_isa().lanes) + window.strides[1] + max(window.padding)
     return (
         reach <= MARGIN // 2
         and window.strides[1] <= 8
@@ -41,8 +41,13 @@ class _Reader:
     def __init__(self, layer: Layer, constants: Constants, natural_order: bool) -> None:
         self.layer, self.window, self.arithmetic = layer, layer.window, arithmetic_of(layer)
         window, width = self.window, layer.output.width
-        self.lanes = lanes = window_lanes(width)
-        self.column_tiles = ceil_div(width, lanes)
+        self.stack, lanes = 1, window_lanes(width)
+        if not natural_order and window.strides == (1, 1) and width == layer.input.width:
+            self.stack, lanes = stacked_rows(layer.output)  # narrow rows share a vector
+        self.lanes, self.column_tiles = lanes, ceil_div(width, lanes)
+        self._padding_word = int(
+            np.uint8([self.arithmetic.stored_zero(layer)] * 4).view(np.int32)[0]
+        )
         # AVX2 picks every second float cheaply only within each half of a vector, so sums are kept
         # in that order and put right once.
         is_split = not natural_order and window.strides[1] == 2 and lanes == 8
@@ -50,6 +55,7 @@ class _Reader:
 
         lefts = np.minimum(np.arange(self.column_tiles) * lanes, max(width - lanes, 0))
         outputs = lefts[:, None, None] + np.array(self.order)
+        outputs = outputs % width if self.stack > 1 else outputs
         columns = (
             outputs * window.strides[1]
             + np.arange(window.size[1])[:, None] * window.dilation[1]
@@ -59,9 +65,10 @@ class _Reader:
         self._is_masked = ~(inside | (outputs >= width)).all(axis=(0, 2))
         self._column_masks = constants.add(-inside.astype(np.int32))
         rows = np.arange(window.span(0, layer.output.height)) - window.padding[0]
-        self._row_masks = constants.add(
-            -((rows >= 0) & (rows < layer.input.height)).astype(np.int32)
-        )
+        if self.stack > 1:
+            rows = rows[:, None] + np.minimum(np.arange(lanes) // width, self.stack - 1)
+        self._rows_inside = (rows >= 0) & (rows < layer.input.height)
+        self._row_masks = constants.add(-self._rows_inside.astype(np.int32))
 
     def left(self, k: Kernel, tile: Expr) -> Expr:
         """The first output column of a tile; the last tile overlaps the one before it."""
@@ -69,15 +76,18 @@ class _Reader:
 
     def column_mask(self, k: Kernel, tile: Expr, tap: int) -> Expr:
         position = (tile * self.window.size[1] + tap) * self.lanes
-        return (
-            k.let(self._column_masks.load(position, self.lanes)) if self._is_masked[tap] else None
-        )
+        if not self._is_masked[tap]:
+            return None
+        # TVM would take a variable that is compared for an index, and make it a scalar.
+        return k.hold([self._column_masks.load(position, self.lanes)])[0]
 
     def row(self, padded_row: Expr, may_be_outside: bool) -> tuple[Expr, Expr] | None:
         """A row that is safe to read and its mask, or None where it is certainly padding."""
         row, height = padded_row - self.window.padding[0], self.layer.input.height
-        if (known := static(row)) is not None:
-            return (known, None) if 0 <= known < height else None
+        if (known := static(padded_row)) is not None:
+            inside = self._rows_inside[known]
+            mask = None if inside.all() else self._row_masks.load(known * self.lanes, self.lanes)
+            return (row, mask) if inside.any() else None
         if not may_be_outside:
             return row, None
         return smaller(larger(row, 0), height - 1), splat(self._row_masks[padded_row], self.lanes)
@@ -96,7 +106,9 @@ class _Reader:
             for shift in range(len(taps))
         ]
 
-    def masked(self, value: Expr, masks: Sequence[Expr], fill_bits: int = 0) -> Expr:
+    def masked(self, value: Expr, masks: Sequence[Expr]) -> Expr:
+        is_pool = self.layer.kind == Kind.MAX_POOL
+        fill_bits = _NEGATIVE_INFINITY_BITS if is_pool else self._padding_word
         masks = [mask for mask in masks if mask is not None]
         if not masks:
             return value
@@ -119,25 +131,22 @@ class Depthwise(_Reader):
         self.planes = ceil_div(layer.output.channels, self.arithmetic.pack)
         self.is_pool = layer.kind == Kind.MAX_POOL
         if not self.is_pool:
-            # Each channel of a lane gets a word that is zero for the other channel.
+            # Each channel of a lane gets a word that is zero for the other channels.
             pack = self.arithmetic.pack
             weights = self.arithmetic.padded(layer.weights).reshape(self.planes, pack, -1, 1)
             selector = np.eye(pack, dtype=weights.dtype)[:, None, :]
             self.weights = constants.add(self.arithmetic.words(weights * selector))
 
-    def _tile_rows(self, rows: int, group: int) -> int:
-        pack, tall = self.arithmetic.pack, self.window.size[0]
-        spare = current_isa().registers - (0 if self.is_pool else min(tall, 5) * group * pack) - 2
-        most = max(
-            1,
-            min(
-                _MAX_TILE_ROWS,
-                max(spare // pack, 3),
-                _MAX_TILE_PRODUCTS // (self.window.taps * pack),
-                rows,
-            ),
+    def _tile_vectors(self, vectors: int, group: int) -> int:
+        pack, tall, registers = self.arithmetic.pack, self.window.size[0], current_isa().registers
+        spare = registers - (0 if self.is_pool else min(tall, 5) * group * pack) - 2
+        limits = (
+            registers // 2,
+            max(spare // pack, 3),
+            _MAX_TILE_PRODUCTS // (self.window.taps * pack),
         )
-        return min(range(most, 0, -1), key=lambda size: ceil_div(rows, size) * (size + 1))
+        most = max(1, min(*limits, vectors))
+        return min(range(most, 0, -1), key=lambda size: ceil_div(vectors, size) * (size + 1))
 
     def rows(
         self, k: Kernel, source: View, to: Destination, plane: Expr, top: Expr, count: int
@@ -146,18 +155,16 @@ class Depthwise(_Reader):
         window = self.window
         shares_loads = window.dilation[1] == 1 and window.size[0] * self.arithmetic.pack <= 3
         group = min(window.strides[1], 2) if shares_loads else 1
-        size = self._tile_rows(count, group)
+        size = self._tile_vectors(ceil_div(count, self.stack), group)
+        if self.stack > 1:
+            # Every row is known here, and so is every mask.
+            starts = range(0, count, self.stack)
+            for first in range(0, len(starts), size):
+                self._tile(k, source, to, plane, 0, starts[first : first + size], 0, group)
+            return
         with k.loop(ceil_div(count, size)) as row_tile, k.loop(self.column_tiles) as column_tile:
-            self._tile(
-                k,
-                source,
-                to,
-                plane,
-                k.let(top + smaller(row_tile * size, count - size)),
-                size,
-                column_tile,
-                group,
-            )
+            first = k.let(top + smaller(row_tile * size, count - size))
+            self._tile(k, source, to, plane, first, range(size), column_tile, group)
 
     def _tile(
         self,
@@ -166,7 +173,7 @@ class Depthwise(_Reader):
         to: Destination,
         plane: Expr,
         top: Expr,
-        size: int,
+        rows: Sequence[int],
         tile: Expr,
         group: int,
     ) -> None:
@@ -178,64 +185,53 @@ class Depthwise(_Reader):
             lowest if self.is_pool else k.let(self.epilogue.initial(plane * pack + part, lanes))
             for part in range(pack)
         ]
-        totals = [[k.cell(value) for value in initial] for _ in range(size)]
+        totals = {y: [k.cell(value) for value in initial] for y in rows}
         # Input row of the tile -> the (output row, tap row) pairs that read it.
         readers: dict[int, list[tuple[int, int]]] = {}
-        for y, dy in np.ndindex(size, window.size[0]):
+        for y, dy in itertools.product(rows, range(window.size[0])):
             readers.setdefault(y * window.strides[0] + dy * window.dilation[0], []).append((y, dy))
-        last_inside = (
-            layer.input.height
-            + window.padding[0]
-            - (layer.output.height - size) * window.strides[0]
+        lowest_top = (layer.output.height - len(rows)) * window.strides[0]
+        always_inside = range(
+            window.padding[0], layer.input.height + window.padding[0] - lowest_top
         )
+        predicates = current_isa().predicates and self.arithmetic is FLOATS
 
         for taps in self.tap_groups(group):
             column_masks = [self.column_mask(k, tile, tap) for tap in taps]
-            weights = (
-                {}
-                if self.is_pool
-                else {
-                    (part, dy, dx): k.let(
-                        splat(
-                            self.weights[
-                                ((plane * pack + part) * window.size[0] + dy) * window.size[1] + dx
-                            ],
-                            lanes,
-                        )
-                    )
-                    for part, dy in np.ndindex(pack, window.size[0])
-                    for dx in taps
-                }
-            )
+            weights = self._weights(k, plane, taps)
             for offset, uses in sorted(readers.items()):
-                found = self.row(
-                    top * window.strides[0] + offset, not window.padding[0] <= offset < last_inside
-                )
+                found = self.row(top * window.strides[0] + offset, offset not in always_inside)
                 if found is None:
                     continue
                 vectors = self.taps(k, source, source_plane, found[0], left, taps)
                 for dx, vector, mask in zip(taps, vectors, column_masks, strict=True):
-                    value = k.let(
-                        self.masked(
-                            vector, [mask, found[1]], _NEGATIVE_INFINITY_BITS * self.is_pool
-                        )
-                    )
-                    for y, dy in uses:
-                        for part, total in enumerate(totals[y]):
-                            if self.is_pool:
-                                total.value = tirx.Max(value, total.value)
-                            else:
-                                total.value = self.arithmetic.mac(
-                                    total.value, value, weights[part, dy, dx]
-                                )
-        for y, row in enumerate(totals):
-            sums = [
-                k.let(shuffle([total.value], self.order))
-                if self.order != sorted(self.order)
-                else total.value
-                for total in row
-            ]
+                    value = k.let(self.masked(vector, [None if predicates else mask, found[1]]))
+                    for (y, dy), part in itertools.product(uses, range(pack)):
+                        total = totals[y][part]
+                        if self.is_pool:
+                            updated = tirx.Max(value, total.value)
+                        else:
+                            updated = self.arithmetic.mac(total.value, value, weights[part, dy, dx])
+                        if predicates and mask is not None:
+                            updated = tirx.Select(mask < 0, updated, total.value)
+                        total.value = updated
+        for y, row in totals.items():
+            sums = [total.value for total in row]
+            if self.order != sorted(self.order):
+                sums = [k.let(shuffle([total], self.order)) for total in sums]
             to.store(k, self.epilogue, plane, (top + y) * layer.output.width + left, sums)
+
+    def _weights(self, k: Kernel, plane: Expr, taps: Sequence[int]) -> dict[tuple[int, ...], Expr]:
+        """By (channel within the lane, dy, dx)."""
+        pack, (tall, wide) = self.arithmetic.pack, self.window.size
+        return {
+            (part, dy, dx): k.let(
+                splat(self.weights[((plane * pack + part) * tall + dy) * wide + dx], self.lanes)
+            )
+            for part, dy, dx in itertools.product(
+                range(0 if self.is_pool else pack), range(tall), taps
+            )
+        }
 
 
 class Unfold(_Reader):
