@@ -11,6 +11,8 @@ import json
 import os
 import shutil
 import time
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ import numpy as np
 import platformdirs
 import tvm
 import tvm_ffi
+from tvm.support import cc
 
 from .runtime.files import STAGING_PREFIX
 
@@ -52,9 +55,18 @@ def entry_for(model: bytes, options: dict[str, Any]) -> Path:
     return directory() / f"{digest.hexdigest()}.so"
 
 
-def prepare() -> None:
-    # Entries are native code, so nobody else may write them.
-    directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+def store(entry: Path, export: Callable[[Path], None]) -> bool:
+    """Have `export` write `entry` atomically. A failure is only a warning."""
+    try:
+        if cc.get_cc() is None:
+            raise FileNotFoundError("there is no C compiler to link it")
+        # Entries are native code, so nobody else may write them.
+        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        export(entry)
+    except (OSError, RuntimeError) as error:
+        warnings.warn(f"the build was not cached: {error}", stacklevel=4)
+        return False
+    return True
 
 
 def mark_used(entry: Path) -> None:

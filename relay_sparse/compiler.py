@@ -7,7 +7,6 @@ import contextlib
 import os
 import shutil
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -218,12 +217,4 @@ def _copy_entry(entry: Path, path: PathLike) -> bool:
 
 def _store(library: "BuiltLibrary", entry: Path, on_stage: Callable[[str], None]) -> bool:
     on_stage("Linking")
-    try:
-        if cc.get_cc() is None:
-            raise FileNotFoundError("there is no C compiler to link it")
-        build_cache.prepare()
-        library.export_library(entry)
-    except (OSError, RuntimeError) as error:
-        warnings.warn(f"the build was not cached: {error}", stacklevel=3)
-        return False
-    return True
+    return build_cache.store(entry, library.export_library)

@@ -1,7 +1,7 @@
 """CSR arrays, and their placeholders for tensor expressions."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,10 @@ import scipy.sparse
 import tvm
 from tvm import te, tirx
 
-from . import expr
-from .kernels.builder import Kernel
-from .kernels.cpu.csr import emit_product
-from .kernels.csr import Csr, Product
+from . import csr_products
+from .kernels.csr import Csr
 from .kernels.scalars import INDEX
-from .ops.csr import product
-from .passes.pipeline import compile_module
 from .runtime.threads import resolve_threads, use_threads
-from .targets import resolve_target
 
 __all__ = ["CSRNDArray", "CSRPlaceholder", "array", "placeholder"]
 
@@ -78,12 +73,14 @@ class CSRNDArray:
         x = x if x.flags.carray and x.dtype == working else np.array(x, working, order="C")
         if not self._on_cpu:
             columns = tvm.runtime.tensor(x if x.ndim == 2 else x[:, None], self.device)
-            kernel = _gpu_product(self.device, working, self._index_dtype)
+            kernel = csr_products.on_gpu(self.device, working, self._index_dtype)
             result = kernel(data, self.indices, self.indptr, columns).numpy()
             return result.reshape(self.shape[0], *x.shape[1:]).astype(dtype, copy=False)
-        kernel = _cpu_product(working, self._index_dtype, x.ndim)
+        kernel = csr_products.on_cpu(working, self._index_dtype, x.ndim)
         use_threads(self._default_threads if threads is None else resolve_threads(threads))
-        return kernel(data, self.indices, self.indptr, x).astype(dtype, copy=False)
+        result = np.empty((self.shape[0], *x.shape[1:]), working)
+        kernel(data, self.indices, self.indptr, x, result)
+        return result.astype(dtype, copy=False)
 
     __matmul__ = dot
 
@@ -206,57 +203,3 @@ def _product_dtypes(sparse: str, dense: np.dtype) -> tuple[np.dtype, str]:
     return result, str(
         result if result.itemsize >= 4 else "float32" if result.kind == "f" else "int32"
     )
-
-
-@functools.cache
-def _cpu_product(dtype: str, index_dtype: str, rank: int) -> Callable[..., np.ndarray]:
-    """(data, indices, indptr, x) -> product; every extent is symbolic, so one build serves all."""
-    stored, rows, depth, columns = (
-        tirx.Var(name, INDEX) for name in ("stored", "rows", "depth", "columns")
-    )
-    width = [columns] * (rank - 1)
-    layouts = [
-        ([stored], dtype),
-        ([stored], index_dtype),
-        ([rows + 1], index_dtype),
-        ([depth, *width], dtype),
-        ([rows, *width], dtype),
-    ]
-    # NumPy aligns its arrays to their elements only, where TVM assumes 64 bytes.
-    buffers = [
-        tirx.decl_buffer(shape, kind, layout=None, data_alignment=4) for shape, kind in layouts
-    ]
-    target = resolve_target("llvm")
-    with target:
-        k = Kernel()
-        *matrix, dense, out = map(k.view, buffers)
-        dense.shape, out.shape = [depth, *(width or [1])], [rows, *(width or [1])]
-        emit_product(k, Csr(*matrix), dense, None, out, Product())
-    function = tirx.PrimFunc(buffers, k.finish()).with_attrs(
-        {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
-    )
-    compiled = tvm.tirx.build(function, target)["main"]
-
-    def multiply(data: Any, indices: Any, indptr: Any, x: np.ndarray) -> np.ndarray:
-        result = np.empty((indptr.shape[0] - 1, *x.shape[1:]), dtype)
-        compiled(data, indices, indptr, x, result)
-        return result
-
-    return multiply
-
-
-@functools.cache
-def _gpu_product(device: Any, dtype: str, index_dtype: str) -> Callable[..., tvm.runtime.Tensor]:
-    stored = expr.Any()
-    layouts = [
-        ([stored], dtype),
-        ([stored], index_dtype),
-        ([None], index_dtype),
-        ([None, None], dtype),
-    ]
-    *matrix, dense = params = [
-        expr.var("operand", shape=shape, dtype=kind) for shape, kind in layouts
-    ]
-    mod = expr.as_module(expr.Function(params, product(Csr(*matrix), dense, Product())))
-    executable = compile_module(mod, tvm.target.Target.from_device(device))
-    return tvm.relax.VirtualMachine(executable, device)["main"]

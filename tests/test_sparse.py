@@ -5,7 +5,7 @@ import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relay_sparse import sparse
+from relay_sparse import csr_products, sparse
 from tests.ops.support import assert_same, messy_csr
 
 DENSE = np.float32([[0, 2, 0], [0, 0, 0], [3, 0, 4], [0, 0, 5]])
@@ -99,3 +99,12 @@ def test_indices_overwritten_later_are_still_checked():
 def test_a_malformed_matrix_names_its_defect(part, value, defect):
     with pytest.raises(ValueError, match=defect):
         sparse.array((*PARTS[:part], value, *PARTS[part + 1 :]), shape=(4, 3))
+
+
+def test_a_new_process_finds_the_kernel_on_disk(monkeypatch):
+    x = np.ones(3, np.int64)
+    matrix = sparse.array(DENSE.astype(np.int64))
+    for _ in range(2):
+        csr_products.on_cpu.cache_clear()
+        assert_same(matrix @ x, DENSE.astype(np.int64) @ x)
+        monkeypatch.setattr(tvm.tirx, "build", None)

@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from ..kernels import qnn
 from ..kernels.layers import Image, Step
 from ..kernels.scalars import Expr, folded, lanes_of, provably_equal, splat, static_shape
-from ..ops.activation import hard_swish_of
+from ..ops.activation import hard_swish_of, saturate_of
 from .graph import Graph, Var, dtype_name
 
 
@@ -38,6 +38,7 @@ _UNARY: dict[str, Callable[[Expr], Expr]] = {
     "sigmoid": tirx.sigmoid,
     "tanh": tirx.tanh,
     "sparse.hard_swish": hard_swish_of,
+    "sparse.saturate": saturate_of,
 }
 _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "add": lambda a, b: a + b,
