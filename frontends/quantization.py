@@ -17,7 +17,7 @@ from relay_sparse.ops import reduce
 from . import arrays
 from .graph import Graph, Value
 from .node import Node, Operand, Slot
-from .symbolic import require, support
+from .symbolic import is_static, require, support
 
 ACTIVATION_RANGES = {
     Activation.NONE: (-math.inf, math.inf),
@@ -25,6 +25,7 @@ ACTIVATION_RANGES = {
     Activation.RELU_N1_TO_1: (-1.0, 1.0),
     Activation.RELU6: (0.0, 6.0),
 }
+_FOLDED_ONES = 2**20
 
 
 def fused_range(node: Node) -> tuple[float, float]:
@@ -158,6 +159,13 @@ def hybrid_weights(weights: Operand) -> Value:
     return weights.value
 
 
+def _ones(graph: Graph, shape: Sequence[Expr]) -> Value:
+    """A constant where possible, so that what follows from it is computed at build time."""
+    if is_static(*shape) and math.prod(shape) <= _FOLDED_ONES:
+        return np.ones(shape, "int8")
+    return graph.generate(shape, lambda _: tirx.const(1, "int8"))
+
+
 def hybrid(
     graph: Graph,
     data: Value,
@@ -187,7 +195,7 @@ def hybrid(
     )
     if asymmetric:
         shape = [n if axis in axes else 1 for axis, n in enumerate(graph.shape(data))]
-        weight_sums = accumulate(graph.generate(shape, lambda _: tirx.const(1, "int8")))
+        weight_sums = accumulate(_ones(graph, shape))
         sums = arrays.elementwise(graph, lambda s, z, w: s - z * w, sums, zero_point, weight_sums)
     return arrays.elementwise(
         graph, lambda s, a, b: s.astype("float32") * (a * b), sums, scale, weight_scales

@@ -39,6 +39,8 @@ def _names(enum: type) -> dict[int, str]:
 
 OPCODES = _names(tflite.BuiltinOperator)
 _TYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
+_TYPES[19] = "int2"  # Newer than the `tflite` package.
+_PACKED_TYPES = {"int4": ("int8", 4), "int2": ("int8", 2)}
 _OPTION_TABLES = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
 _INDEX_VECTORS = _names(tflite.SparseIndexVector)
 _OPAQUE_TYPES = {"string", "variant", "complex128", "bfloat16"}
@@ -107,9 +109,10 @@ def _option_accessors(table: type) -> dict[str, Callable[[Any], Any]]:
     }
 
 
-def _unpack_int4(packed: np.ndarray) -> np.ndarray:
-    signed = packed.view("int8")
-    return np.stack([(signed << 4) >> 4, signed >> 4], axis=-1).ravel()
+def _unpack(packed: np.ndarray, dtype: str, bits: int) -> np.ndarray:
+    """Several values to a byte, the first in its lowest bits."""
+    parts = [(packed.view(dtype) << shift) >> (8 - bits) for shift in range(8 - bits, -1, -bits)]
+    return np.stack(parts, axis=-1).ravel()
 
 
 class _Reader:
@@ -212,7 +215,7 @@ class _Reader:
         return Tensor(
             index,
             name,
-            "int8" if dtype == "int4" else dtype,
+            _PACKED_TYPES[dtype][0] if dtype in _PACKED_TYPES else dtype,
             shape,
             tuple(None if size < 0 else size for size in signature),
             data,
@@ -326,8 +329,9 @@ class _Reader:
 def _values(raw: np.ndarray, dtype: str, shape: tuple[int, ...] | None, owner: str) -> np.ndarray:
     """A view of a buffer as `dtype`: of `shape`, or flat if `shape` is None."""
     size = raw.size
-    if dtype == "int4":
-        raw, dtype = _unpack_int4(raw), "int8"
+    if dtype in _PACKED_TYPES:
+        dtype, bits = _PACKED_TYPES[dtype]
+        raw = _unpack(raw, dtype, bits)
     width = np.dtype(dtype).itemsize
     count = raw.size // width if shape is None else math.prod(shape)
     if raw.size < count * width:

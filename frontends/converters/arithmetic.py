@@ -149,7 +149,9 @@ def _divide_integers(opcode: str, a: Expr, b: Expr) -> Expr:
 
 
 def _comparable(node: Node, operand: Operand) -> relax.Expr:
-    """LiteRT compares real values in steps of 1/256."""
+    """LiteRT compares the real values of 8-bit tensors in steps of 1/256."""
+    if operand.dtype == "int16":
+        return node.graph.expr(quantization.dequantize(node.graph, operand))
     factor = fixed_point.split_factor(operand.scale)
 
     def element(x: Expr) -> Expr:

@@ -108,6 +108,19 @@ def _resized(node: Node, data: Operand, size: Operand) -> tuple[list[Expr], list
     return shape, steps
 
 
+def _places(
+    graph: Graph, shape: list[Expr], steps: list[Expr], place: Callable[..., Expr]
+) -> list[Value]:
+    """`place(position, step)` for the rows and for the columns of the output.
+
+    These are tensors because TVM fails on a shared product of a loop variable and an open step.
+    """
+    return [
+        graph.generate([size], lambda at, step=step: place(at[0].astype("float32"), step))
+        for size, step in zip(shape[1:3], steps, strict=True)
+    ]
+
+
 def _repeats_pixels(data: Operand, shape: list[Expr], offset: float) -> bool:
     """Whether each pixel just becomes a block; float32 steps can round into the one before."""
     if data.dtype not in ("float32", "int8", "uint8", "int16"):
@@ -136,14 +149,15 @@ def resize_nearest_neighbor(node: Node, data: Operand, size: Operand) -> Value:
         )
     rounded = fixed_point.round_half_away if node.options["align_corners"] else tirx.floor
 
-    def element(index: list[Expr], image: te.Tensor) -> Expr:
+    def element(index: list[Expr], image: te.Tensor, *places: te.Tensor) -> Expr:
         y, x = (
-            clamp(as_index(rounded((position.astype("float32") + offset) * step)), 0, extent - 1)
-            for position, step, extent in zip(index[1:3], steps, data.shape[1:3], strict=True)
+            clamp(as_index(rounded(place(position))), 0, extent - 1)
+            for position, place, extent in zip(index[1:3], places, data.shape[1:3], strict=True)
         )
         return image(index[0], y, x, index[3])
 
-    return node.graph.generate(shape, element, data.expr)
+    places = _places(node.graph, shape, steps, lambda position, step: (position + offset) * step)
+    return node.graph.generate(shape, element, data.expr, *places)
 
 
 @register_operator("RESIZE_BILINEAR")
@@ -164,15 +178,15 @@ def resize_bilinear(node: Node, data: Operand, size: Operand) -> Value:
         return _resize_in_ten_bits(node, data, shape)
     offset = 0.5 if half_pixel else 0.0
 
-    def neighbours(position: Expr, axis: int) -> tuple[Expr, Expr, Expr]:
+    def neighbours(place: Expr, axis: int) -> tuple[Expr, Expr, Expr]:
         last = as_index(data.shape[axis + 1] - 1)
-        place = position.astype("float32") * steps[axis] + (offset * steps[axis] - offset)
         place = tirx.max(tirx.min(place, last.astype("float32")), 0.0)
         low = minimum(as_index(place), last)
         return low, minimum(low + 1, last), place - as_index(low).astype("float32")
 
-    def element(index: list[Expr], image: te.Tensor) -> Expr:
-        (top, bottom, down), (left, right, across) = map(neighbours, index[1:3], (0, 1))
+    def element(index: list[Expr], image: te.Tensor, ys: te.Tensor, xs: te.Tensor) -> Expr:
+        top, bottom, down = neighbours(ys(index[1]), 0)
+        left, right, across = neighbours(xs(index[2]), 1)
         wide = "int32" if is_delegated else "float32"
         mix: Callable[[Expr, Expr, Expr], Expr] = _mix_fixed if wide == "int32" else _mix
 
@@ -184,10 +198,13 @@ def resize_bilinear(node: Node, data: Operand, size: Operand) -> Value:
         if wide == "int32":
             value = (value + (1 << (2 * _WEIGHT_BITS - 1))) >> (2 * _WEIGHT_BITS)
         elif data.dtype == "uint8":
-            value = fixed_point.round_half_away(value)
+            value = value + 0.5
         return value.astype(data.dtype)
 
-    return node.graph.generate(shape, element, data.expr)
+    places = _places(
+        node.graph, shape, steps, lambda at, step: at * step + (offset * step - offset)
+    )
+    return node.graph.generate(shape, element, data.expr, *places)
 
 
 def _resize_in_ten_bits(node: Node, data: Operand, shape: list[Expr]) -> Value:

@@ -109,9 +109,9 @@ def l2_normalization(node: Node, data: Operand) -> Value:
     def element(x: Expr, total: Expr) -> Expr:
         total = tirx.max(total, 1)
         shift = tirx.max(12 - (31 - _bit_length(total)) // 2, 0)
-        multiplier = as_index(
-            (as_index(2**31) << shift).astype("float64") / tirx.sqrt(total.astype("float64"))
-        )
+        # Not a quotient: TVM takes an integer over any float, cast back, to be 0.
+        inverse = 1 / tirx.sqrt(total.astype("float64"))
+        multiplier = as_index((as_index(2**31) << shift).astype("float64") * inverse)
         if data.dtype == "uint8":
             return store(fixed_point.rescale(x * 128, multiplier, -shift))
         return store(fixed_point.rescale(x, multiplier, 7 - shift))
@@ -128,19 +128,23 @@ def _rounded(values: np.ndarray) -> np.ndarray:
     return whole + np.trunc(2 * (values - whole))
 
 
-def _knots(curve: Curve, scale: float, zero_point: int, output_scale: float) -> np.ndarray:
+def _knots(
+    curve: Curve, scale: np.floating, zero_point: int, output_scale: np.floating
+) -> np.ndarray:
     """`curve` at the ends of equal segments of the int16 range, in steps of the output.
 
-    Each knot is moved to halve the error in the middle of its segment.
+    Each knot is moved to halve the error in the middle of its segment. The scales' type is the
+    precision of the arithmetic.
     """
-    first, last, bottom, top = np.float32([scale, scale, output_scale, output_scale]) * np.float32(
-        [_LOWEST - zero_point, _HIGHEST - zero_point, _LOWEST, _HIGHEST]
-    )
+    first, last = scale * (_LOWEST - zero_point), scale * (_HIGHEST - zero_point)
+    bottom, top = output_scale * _LOWEST, output_scale * _HIGHEST
     step, gain = (last - first) / _SEGMENTS, 2**16 / (top - bottom)
-    places = first + np.arange(_SEGMENTS + 1, dtype="float32") * step
-    ends, middles = (curve(x).astype("float32") * gain for x in (places, places[:-1] + step / 2))
+    places = first + np.arange(_SEGMENTS + 1, dtype=scale.dtype) * step
+    ends, middles = (curve(x).astype(scale.dtype) * gain for x in (places, places[:-1] + step / 2))
     errors = _rounded((ends[1:] + _rounded(ends[:-1])) / 2) - _rounded(middles)
-    knots = np.append(_rounded(ends[:-1]) - _rounded(errors / 2), _rounded(curve(last) * gain))
+    knots = np.append(
+        _rounded(ends[:-1]) - _rounded(errors / 2), _rounded(curve(np.asarray(last)) * gain)
+    )
     return np.nan_to_num(knots, nan=_HIGHEST).clip(_LOWEST, _HIGHEST).astype("int32")
 
 
@@ -160,7 +164,7 @@ def interpolated(node: Node, data: Operand) -> Value:
         "RSQRT": lambda x: np.where(x > 0, 1 / np.sqrt(x), _HIGHEST * step),
         "GELU": _gelu_tanh if node.options["approximate"] else lambda x: x * scipy.special.ndtr(x),
     }
-    knots = _knots(curves[node.operator.opcode], float(data.scale), data.zero_point, float(step))
+    knots = _knots(curves[node.operator.opcode], data.scale, data.zero_point, step)
     return node.graph.generate(
         data.shape,
         lambda at, x, table: _interpolate(table, x(*at)).astype("int16"),
@@ -199,7 +203,7 @@ def sigmoid_curve(node: Node, data: Operand) -> Value:
 
 def softmax(node: Node, data: Operand) -> Value:
     """16-bit: the exponential and the reciprocal of the sum both come from tables."""
-    graph, unit = node.graph, 1 / (2**16 - 1)
+    graph, unit = node.graph, 1 / np.float64(2**16 - 1)
     factor = fixed_point.split_factor(float(data.scale) * node.options["beta"] / (10 * unit))
 
     def exponential(at: list[Expr], x: te.Tensor, top: te.Tensor, knots: te.Tensor) -> Expr:
@@ -218,10 +222,10 @@ def softmax(node: Node, data: Operand) -> Value:
         )
         return fixed_point.clamp(value, 0, _HIGHEST).astype("int16")
 
-    powers = _knots(lambda x: np.exp(np.float64(x)), 10 * unit, _HIGHEST, 2 * unit)
+    powers = _knots(np.exp, 10 * unit, _HIGHEST, 2 * unit)
     terms = graph.generate(data.shape, exponential, data.expr, reduce.max(data.expr, -1), powers)
     terms = graph.expr(terms)
     totals = graph.expr(reduce.sum(terms, -1))
-    ratios = _knots(lambda x: 1 / (1 + np.float64(x)), unit, _LOWEST, 2 * unit)
+    ratios = _knots(lambda x: 1 / (1 + x), unit, _LOWEST, 2 * unit)
     inverses = graph.generate(data.shape[:-1], reciprocal, totals, ratios)
     return graph.generate(data.shape, share, terms, totals, inverses)

@@ -66,7 +66,8 @@ def split_real(real: Expr) -> tuple[Expr, Expr]:
     """`split_factor` of a positive number that is known only at run time."""
     bits = tirx.reinterpret("int64", real.astype("float64"))
     significand = (bits & as_index(2**52 - 1)) | as_index(2**52)
-    return shift_half_up(significand, 22), (bits >> 52) - 1022
+    # The limits keep every shift by the exponent defined.
+    return shift_half_up(significand, 22), clamp((bits >> 52) - 1022, -62, 31)
 
 
 def dynamic_range(low: Expr, high: Expr, asymmetric: bool) -> tuple[Expr, Expr]:

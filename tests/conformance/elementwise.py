@@ -139,8 +139,8 @@ def _quantized_elementwise(c, dtype, middle, unit):
     c.check("QUANTIZE", a, out=out(), slack=1)
     c.check("DEQUANTIZE", a, out="float32")
     c.check("MAXIMUM", a, c.data([40], dtype, **scaled(0.031, 5)))
-    c.check("RELU", a, out=out(), slack=1)
-    c.check("LEAKY_RELU", a, out=out(), alpha=0.3, slack=1)
+    c.check("RELU", a, out=out())
+    c.check("LEAKY_RELU", a, out=out(), alpha=0.3)
     return a, b, out
 
 
@@ -150,19 +150,19 @@ def _eight_bit(c, dtype, middle):
     c.check("TANH", a, out=out(1 / 128, 0))
     c.check("SOFTMAX", a, out=out(1 / 256, -128), beta=1.0)
     c.check("LOG_SOFTMAX", a, out=out(16 / 256, 127), slack=1)
-    c.check("L2_NORMALIZATION", a, out=out(1 / 128, 0), fused_activation_function=0, slack=1)
-    c.check("HARD_SWISH", a, out=out(), slack=1)
+    c.check("L2_NORMALIZATION", a, out=out(1 / 128, 0), fused_activation_function=0)
+    c.check("HARD_SWISH", a, out=out())
     c.check("RELU6", a)
-    c.check("PRELU", a, b, out=out(), slack=1)
+    c.check("PRELU", a, b, out=out())
     c.check("LESS", a, b, out="bool")
     return a, b, out
 
 
 def int8_elementwise(c):
     a, b, out = _eight_bit(c, "int8", 0)
-    for opcode in ("ELU", "EXP", "GELU", "ABS"):
-        c.check(opcode, a, out=out(), slack=1)
-    c.check("SQUARED_DIFFERENCE", a, b, out=out(0.2), slack=1)
+    for opcode in ("ELU", "EXP", "GELU", "ABS", "NEG"):
+        c.check(opcode, a, out=out())
+    c.check("SQUARED_DIFFERENCE", a, b, out=out(0.2))
     c.check("QUANTIZE", a, out=c.quantized("uint8", 0.031, 133))
     per_channel = c.constant(c.random([3, 4], "int8"), scale=[0.1, 0.2, 0.3])
     c.check("DEQUANTIZE", per_channel, out="float32")
@@ -173,8 +173,13 @@ def uint8_elementwise(c):
 
 
 def int16_elementwise(c):
-    a, _, _ = _quantized_elementwise(c, "int16", 0, 256)
-    # LiteRT interpolates these from small tables.
+    a, b, out = _quantized_elementwise(c, "int16", 0, 256)
+    positive = c.data([999], "int16", low=1, scale=1e-4)
+    for opcode in ("EXP", "LOG", "RSQRT", "SQRT", "GELU", "ABS"):
+        c.check(opcode, positive, out=out())
+    c.check("GREATER", a, b, out="bool")
+    c.check("PRELU", a, c.constant(c.random([40], "int8"), scale=0.01), out=out())
+    a = c.data([50, 40], "int16", scale=4e-4)
     for opcode in ("LOGISTIC", "TANH"):
-        c.check(opcode, a, out=c.quantized("int16", 2**-15), slack=8)
-    c.check("SOFTMAX", a, out=c.quantized("int16", 2**-15), beta=1.0, slack=8)
+        c.check(opcode, a, out=c.quantized("int16", 2**-15))
+    c.check("SOFTMAX", a, out=c.quantized("int16", 2**-15), beta=1.0)

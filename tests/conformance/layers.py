@@ -4,6 +4,7 @@ import itertools
 import struct
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from tflite import ActivationFunctionType as Activation
 from tflite import Padding
 
@@ -123,7 +124,8 @@ def resizing(c):
             c.check(opcode, x, size, **mode)
         c.check(opcode, x, [10, 28], half_pixel_centers=False)
         c.check(opcode, x, [15, 49], half_pixel_centers=True)
-        c.check(opcode, x, c.feed([9, 3]), half_pixel_centers=True)
+        for mode in RESIZE_MODES:
+            c.check(opcode, x, c.feed([9, 3]), **mode)
     c.check(
         "RESIZE_BILINEAR",
         c.data([1, 5, 7, 3], "int8", scale=0.1),
@@ -186,6 +188,15 @@ def hybrid_layers(c):
     x = c.data([2, 7, 6])  # With two batch axes, LiteRT scales rows by another batch's range.
     for asymmetric in (False, True):
         c.check("BATCH_MATMUL", x, weights([6, 5], 0, False), asymmetric_quantize_inputs=asymmetric)
+
+
+def narrow_weights(c):
+    x, ids = c.data([3, 32], "int8", scale=0.02, zero_point=-3), c.feed([4, 0, 2])
+    for kind, bits in ((schema.TensorType.INT4, 4), (schema.TensorType.INT2, 2)):
+        w = c.constant(c.random([5, 4 * bits], "int8"), scale=c.rng.uniform(0.02, 0.06, 5))
+        w.table.type, w.table.shape = kind, [5, 32]
+        c.check("FULLY_CONNECTED", x, w, None, out=c.quantized("int8", 0.04), keep_num_dims=False)
+        c.check("EMBEDDING_LOOKUP", ids, w, out="float32")
 
 
 def pruned(c, shape, dtype, block=1):

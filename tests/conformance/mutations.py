@@ -81,7 +81,11 @@ def _fields(table):
         tables = [child for child in children if hasattr(child, "Pack")]
         for child in tables:
             yield from _fields(child)
-        if not tables and isinstance(value, int | float | list | np.ndarray):
+        if (
+            not tables
+            and name != "operators"
+            and isinstance(value, int | float | list | np.ndarray)
+        ):
             yield table, name
 
 

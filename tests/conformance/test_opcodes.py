@@ -1,6 +1,7 @@
 import pytest
 
 from relay_sparse.frontends import OperatorConverter, describe
+from tests.conformance import opcode_page
 from tests.conformance.scenarios import SCENARIOS, make
 
 
@@ -12,3 +13,7 @@ def test_matches_litert(name):
 def test_every_accepted_opcode_is_run_against_litert():
     tested = {opcode for name in SCENARIOS for opcode in describe(make(name).build()).opcodes}
     assert set(OperatorConverter.converters) - tested == set()
+
+
+def test_the_page_of_opcodes_is_current():
+    assert opcode_page.PAGE.read_text() == opcode_page.text(), opcode_page.__doc__
