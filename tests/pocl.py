@@ -22,8 +22,8 @@ from relay_sparse.kernels.scalars import dtype_of
 from tests.gpu.host_code import HostCodeCheck
 
 TARGET = {"kind": "opencl", "target_device_type": 1, "max_num_threads": 1024, "host": "llvm"}
-# TVM prints a vector of scalars as C++ would.
-VECTOR_LITERALS = "".join(
+# TVM prints a vector of scalars as C++ would, and some functions have their C names.
+PREAMBLE = "#define atan2f atan2\n#define fmodf fmod\n" + "".join(
     f"#define {vector}(...) ({vector})(__VA_ARGS__)\n"
     for vector in ("float2", "float4", "int4", "uint4", "double2", "long2", "ulong2")
 )
@@ -98,7 +98,7 @@ def with_exact_constants(function):
 
 def compile_program(queue, source):
     with warnings.catch_warnings(category=cl.CompilerWarning, action="ignore"):
-        return cl.Program(queue.context, VECTOR_LITERALS + source).build(["-w"], cache_dir=False)
+        return cl.Program(queue.context, PREAMBLE + source).build(["-w"], cache_dir=False)
 
 
 def launcher(queue, program, name, function):

@@ -70,7 +70,9 @@ def add_workload(workload, folder: Path, name: str, target) -> dict:
         for i, (shape, dtype) in enumerate(workload.input_types)
     ]
     function = relay.Function(variables, workload.expression(*variables))
-    export(relay.build(function, target), folder, name)
+    bound = getattr(workload, "bound", 0)
+    params = {f"x{i}": array for i, array in enumerate(workload.inputs()[:bound])} if bound else {}
+    export(relay.build(function, target, params=params), folder, name)
     return {"workload": workload.name, "timed": True}
 
 

@@ -65,9 +65,10 @@ def check_workload(executor, workload, with_peers):
     expected = np.asarray(workload.answer(*inputs))
     is_rounded = workload.name.startswith(("sum", "csrmm", "sparse_dense"))
     allowed = 1e-5 * np.abs(expected).max() if is_rounded else 0
-    if hasattr(workload, "with_bad_index"):
+    bound = len(inputs) - len(executor.slots)
+    if hasattr(workload, "with_bad_index") and not bound:
         np.testing.assert_raises(IndexError, run, executor, workload.with_bad_index(*inputs))
-    assert_close(run(executor, inputs)[0], expected, allowed)
+    assert_close(run(executor, inputs[bound:])[0], expected, allowed)
     for _ in range(_RUNS - 1):
         assert_close(executor.run()[0].numpy(), expected, allowed)
     peers = {}

@@ -104,7 +104,7 @@ class SparseToDense:
 
 @dataclass(frozen=True)
 class Product:
-    """sparse[rows, depth] @ dense[depth, columns]; as a `layer`, dense.T in and the result.T out."""
+    """sparse[rows, depth] @ dense[depth, columns]; a `layer` stores the dense sides transposed."""
 
     rows: int
     depth: int
@@ -112,12 +112,13 @@ class Product:
     zeros: int  # percent
     skewed: bool = False
     layer: bool = False
+    bound: int = 0  # How many of the inputs are constants of the library.
 
     @property
     def name(self) -> str:
         kind = "sparse_dense" if self.layer else "csrmm"
         size = _size((self.rows, self.depth, self.columns))
-        return f"{kind}_{size}_{self.zeros}{'_skewed' * self.skewed}"
+        return f"{kind}_{size}_{self.zeros}{'_skewed' * self.skewed}{'_bound' * (self.bound > 0)}"
 
     @property
     def bytes_moved(self) -> int:
@@ -203,6 +204,7 @@ WORKLOADS = {
         ),
         Product(4096, 4096, 1024, 90, skewed=True),
         Product(4096, 4096, 1024, 90, layer=True),
+        Product(1024, 1024, 1024, 90, layer=True, bound=3),
         Product(8192, 8192, 1, 90),
     ]
 }

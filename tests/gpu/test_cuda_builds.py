@@ -1,5 +1,6 @@
 """What can be shown of CUDA libraries with no GPU."""
 
+import re
 import shutil
 
 import numpy as np
@@ -98,21 +99,25 @@ def test_our_operators_are_scheduled_under_plain_tvm():
     assert "__syncthreads" in cubins.sources(executable.mod)[0]
 
 
-def test_a_network_replays_as_a_cuda_graph_but_a_check_does_not():
-    def graphs(library):
-        return library.executable.as_text().count("call  vm.builtin.cuda_graph.run_or_capture")
+def captured_calls(library):
+    functions = library.executable.as_text().split("\n@")
+    captured = [text for text in functions if text.startswith("main_cuda_graph_capture")]
+    return [name for text in captured for name in re.findall(r"call +([a-z_]+) ", text)]
 
+
+def test_inner_layers_replay_as_a_cuda_graph():
     net = Network()
     x = net.input((1, 5, 5, 4))
-    indices, values = np.int32([1, 3]), relay.var("values", shape=(2,))
-    checked = values
     for _ in range(6):
         x = net.conv(x, 4)
-        checked = relay.sum(
-            relay.sparse_to_dense(indices[:, None].repeat(2, 1) // 2, [2, 2], checked), 1
-        )
-    assert graphs(net.build([x], CUDA)) == 1
-    assert graphs(relay.build(relay.Function([values], checked), CUDA)) == 0
+    assert captured_calls(net.build([x], CUDA)) == ["conv"] * 4
+
+
+def test_a_kernel_that_checks_its_indices_stays_out_of_graphs():
+    x = values = relay.var("values", shape=(2,))
+    for _ in range(4):
+        x = relay.sum(relay.sparse_to_dense(np.int32([[0, 1], [1, 0]]), [2, 2], x), 1)
+    assert set(captured_calls(relay.build(relay.Function([values], x), CUDA))) == {"sum"}
 
 
 @needs_nvcc

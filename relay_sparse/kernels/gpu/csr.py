@@ -18,13 +18,21 @@ from ..scalars import (
     ceil_div,
     estimate,
     floor_power_of_two,
-    item_bytes,
     larger,
     round_up,
     smaller,
     static,
 )
-from .launch import BLOCK, WARP, DeviceKernel, Team, add_fields, load_lanes, store_lanes
+from .launch import (
+    BLOCK,
+    WARP,
+    DeviceKernel,
+    Team,
+    add_fields,
+    load_lanes,
+    store_lanes,
+    vector_width,
+)
 from .offload import extern
 
 # Receives a row, a column, and the sums for that column and the next few.
@@ -120,11 +128,6 @@ def csr_product(
     inputs = [*matrix, dense] if bias is None else [*matrix, dense, bias]
     shape = form.out_shape(matrix.rows, dense.shape)
     return extern("csr_product", inputs, [(shape, dense.dtype)], body)[0]
-
-
-def vector_width(dtype: str) -> int:
-    """Elements per 16-byte load, for the types whose vectors every backend has."""
-    return 16 // item_bytes(dtype) if item_bytes(dtype) >= 4 else 1
 
 
 def row_loader(k: DeviceKernel, dense: Array) -> Callable[[Expr, Expr, int], list[Expr]]:

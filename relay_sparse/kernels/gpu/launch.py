@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..builder import Array, Cell, Kernel
-from ..scalars import INDEX, Expr, as_index, ceil_div, dtype_of, larger, product, static
+from ..scalars import INDEX, Expr, as_index, ceil_div, dtype_of, item_bytes, larger, product, static
 
 THREAD_EXTENT = "thread_extent"
 # Threads per block; every CUDA and OpenCL device allows this many.
@@ -86,11 +86,15 @@ class DeviceKernel(Kernel):
 
     def atomic_max(self, element: Expr, value: Expr) -> None:
         """Raise an int32 element of an array to at least `value`."""
-        self.emit(tirx.Evaluate(_atomic("max", element, value)))
+        self.emit(tirx.Evaluate(_atomic(("atomicMax", "atom_max"), element, value)))
 
     def take_ticket(self, counter: Expr) -> Expr:
         """Add one to an int32 element of an array, and give its value before."""
-        return self.hold([_atomic("add", counter, tirx.const(1, "int32"))])[0]
+        return self.hold([_atomic(("atomicAdd", "atom_add"), counter, tirx.const(1, "int32"))])[0]
+
+    def compare_and_swap(self, element: Expr, expected: Expr, value: Expr) -> Expr:
+        """Set an int32 element of an array if it is `expected`, and give its value before."""
+        return self.hold([_atomic(("atomicCAS", "atom_cmpxchg"), element, expected, value)])[0]
 
     def clear_error(self) -> None:
         """Reset the error flag here, which saves the launch that would. No `fail` may race it."""
@@ -166,7 +170,7 @@ def _printable(body: Any) -> Any:
 
 def _exact(number: Expr) -> Expr:
     """TVM prints a float64 with 15 decimals, which makes 1e-20 zero."""
-    if dtype_of(number) != "float64":
+    if dtype_of(number) != "float64" or float(f"{number.value:.15f}") == number.value:
         return number
     bits = as_index(np.float64(number.value).view(np.int64))
     return tirx.call_pure_extern("float64", _spelling(*_BIT_CASTS["int64", "float64"]), bits)
@@ -180,9 +184,8 @@ def _bit_cast(call: Expr) -> Expr:
     return tirx.call_pure_extern(dtype_of(call), _spelling(*names), *call.args) if names else call
 
 
-def _atomic(operation: str, element: Expr, value: Expr) -> Expr:
-    name = _spelling(f"atomic{operation.title()}", f"atom_{operation}")
-    return tirx.call_extern("int32", name, tirx.address_of(element), value)
+def _atomic(names: tuple[str, str], element: Expr, *values: Expr) -> Expr:
+    return tirx.call_extern("int32", _spelling(*names), tirx.address_of(element), *values)
 
 
 def add_fields(a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
@@ -191,6 +194,11 @@ def add_fields(a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
 
 def ceil_power_of_two(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
+
+
+def vector_width(dtype: str) -> int:
+    """Elements per 16-byte load, for the types whose vectors every backend has."""
+    return 16 // item_bytes(dtype) if item_bytes(dtype) >= 4 else 1
 
 
 def load_lanes(k: Kernel, array: Array, group: Expr, lanes: int) -> list[Expr]:

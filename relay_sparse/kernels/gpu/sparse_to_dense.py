@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tvm import te, tirx
 
 from ..builder import Array
-from ..scalars import Expr, as_index, ceil_div, in_range, item_bytes, larger, ramp, splat
+from ..scalars import INDEX, Expr, as_index, ceil_div, in_range, item_bytes, larger, splat
 from ..sparse_to_dense import OUT_OF_RANGE, entry_count, entry_value, locate_entry
-from .launch import BLOCK, DeviceKernel
+from .launch import BLOCK, DeviceKernel, vector_width
 from .offload import extern
 
 # The outputs that one block owns when a single launch does everything.
@@ -15,8 +15,9 @@ _TILE = 4096
 # That launch reads every entry in every block, which suits only few entries or few blocks.
 _FEW_ENTRIES = 4096
 _FEW_VISITS = 1 << 21
-_STORE_BYTES = 16
-_STORES_PER_THREAD = 2
+_BYTES_PER_THREAD = 32
+_FREE = -(1 << 31)
+_HASH_FACTOR = 0x61C8864680B583EB  # 2^64 over the square of the golden ratio.
 
 
 def sparse_to_dense(
@@ -64,41 +65,65 @@ def _by_tiles(k: DeviceKernel, indices: Array, values: Array, default: Array, ou
 
 def _by_entries(k: DeviceKernel, indices: Array, values: Array, default: Array, out: Array) -> None:
     entries = entry_count(indices)
-    # Equal values need no order. Otherwise only the claimed elements of this are ever touched.
-    claims = k.scratch([larger(out.size, 1)], "int32", "claims") if values.shape else None
-    lanes = min(_STORE_BYTES // item_bytes(out.dtype), 4) if item_bytes(out.dtype) >= 4 else 1
-    each = BLOCK * _STORES_PER_THREAD
-    blocks = larger(ceil_div(out.size // lanes, each), ceil_div(entries, BLOCK))
-    with k.launch(blocks) as (block, thread):
+    # Equal values need no order. Other entries meet their duplicates in a hash table, which is
+    # small enough to stay in the cache.
+    table = k.scratch([2 * entries + 1], "int32", "claims") if values.shape else None
+    lanes, size = vector_width(out.dtype), out.size
+    stores = _BYTES_PER_THREAD // (lanes * item_bytes(out.dtype))
+    blocks = ceil_div(size // lanes, BLOCK * stores)
+    with k.launch(larger(blocks, ceil_div(table.size, BLOCK) if table else 0)) as (block, thread):
         number = block * BLOCK + thread
         with k.when(number == 0):
             k.clear_error()
         (background,) = k.hold([default[0]])
-        with k.unrolled(_STORES_PER_THREAD) as step:
-            group = block * each + step * BLOCK + thread
-            with k.when(group < out.size // lanes):
-                where = [ramp(group * lanes, lanes)]
-                k.emit(tirx.BufferStore(out.buffer, splat(background, lanes), where))
-        with k.when(number < out.size % lanes):
-            out[out.size - 1 - number] = background
-        if claims is not None:
-            with k.when(number < entries):
-                valid, position = locate_entry(k, indices, number, out.shape)
-                with k.when(valid):
-                    claims[position] = -(1 << 31)
+        with k.unrolled(stores) as step:
+            group = (block * stores + step) * BLOCK + thread
+            with k.when(group < size // lanes):
+                out[group * lanes] = splat(background, lanes)
+        with k.when(number < size % lanes):
+            out[size - 1 - number] = background
+        if table:
+            with k.when(number < table.size):
+                table[number] = _FREE
 
-    def rank(entry: Expr) -> Expr:
-        return (entry - (1 << 31)).astype("int32")
-
-    if claims is not None:
-        with k.grid(entries) as entry:
-            valid, position = locate_entry(k, indices, entry, out.shape)
-            with k.when(valid):
-                k.atomic_max(claims[position], rank(entry))
+    slots = _claim(k, table, indices, out.shape) if table else None
     with k.grid(entries) as entry:
         valid, position = locate_entry(k, indices, entry, out.shape)
         with (
             k.checked(valid, OUT_OF_RANGE),
-            k.when(True if claims is None else claims[position] == rank(entry)),
+            k.when(table[slots[entry]] == _rank(entry) if table and slots else True),
         ):
             out[position] = entry_value(values, entry)
+
+
+def _rank(entry: Expr) -> Expr:
+    return (entry + (_FREE + 1)).astype("int32")
+
+
+def _claim(k: DeviceKernel, table: Array, indices: Array, shape: Sequence[Expr]) -> Array:
+    """Give each valid entry its position's slot, and each slot the rank of its last entry."""
+    slots = k.scratch([larger(entry_count(indices), 1)], INDEX, "slots")
+    with k.grid(entry_count(indices)) as entry:
+        valid, position = locate_entry(k, indices, entry, shape)
+        with k.when(valid):
+            slot, is_open = k.cells([_hash(k, position) % table.size, tirx.const(True)])
+            with k.repeat_while(is_open.value):
+                holder = k.compare_and_swap(table[slot.value], tirx.const(_FREE), _rank(entry))
+                is_open.value = False
+                with k.when(holder != _FREE):
+                    (rival,) = k.hold([as_index(holder) - (_FREE + 1)])
+                    with k.when(locate_entry(k, indices, rival, shape)[1] == position):
+                        k.atomic_max(table[slot.value], _rank(entry))
+                    with k.otherwise():
+                        slot.value, is_open.value = (slot.value + 1) % table.size, True
+            slots[entry] = slot.value
+    return slots
+
+
+def _hash(k: DeviceKernel, position: Expr) -> Expr:
+    """Two rounds, as one leaves positions at some strides in clusters."""
+    bits = k.cell(position.astype("uint64"))
+    for _ in range(2):
+        bits.value *= tirx.const(_HASH_FACTOR, "uint64")
+        bits.value ^= bits.value >> tirx.const(32, "uint64")
+    return k.hold([as_index(bits.value >> tirx.const(1, "uint64"))])[0]
