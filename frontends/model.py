@@ -48,6 +48,7 @@ class Tensor:
     sparsity: Sparsity | None = None
     is_variable: bool = False
     unsupported: str | None = None  # Why no operator can use this tensor.
+    block_scales: int | None = None  # The tensor with a scale for each block of each row.
 
     def as_dense(self) -> Tensor:
         return replace(self, sparsity=None, data=None)

@@ -18,6 +18,7 @@ from . import arrays
 from .graph import Graph, Value
 from .node import Node, Operand, Slot
 from .symbolic import is_static, require, support
+from .validation import check_index
 
 ACTIVATION_RANGES = {
     Activation.NONE: (-math.inf, math.inf),
@@ -92,6 +93,19 @@ def dequantize(graph: Graph, operand: Operand) -> Value:
         lambda x, zero_point, scale: (x.astype("int32") - zero_point).astype("float32") * scale,
         *(operand.expr, zero_points, scales),
     )
+
+
+def dequantize_blocks(node: Node, weights: Operand) -> np.ndarray:
+    """A constant matrix with one scale for each of the equal blocks of a row."""
+    tensors, index = node.subgraph.tensors, weights.tensor.block_scales
+    assert index is not None
+    check_index(index, len(tensors), "tensor", weights.tensor)
+    weights.expect_rank(2)
+    scales = tensors[index].data
+    support(weights.is_constant and scales is not None, "blocks that are computed at run time")
+    node.graph.reserve(4 * weights.value.size)
+    rows = np.asarray(scales, "float32").reshape(weights.shape[0], -1, 1)
+    return (weights.value.reshape(*rows.shape[:2], -1) * rows).reshape(weights.shape)
 
 
 def as_real(graph: Graph, operand: Operand) -> Value:
@@ -176,7 +190,7 @@ def hybrid(
 ) -> relax.Expr:
     """A linear map with int8 weights on floats, which are first quantised along `axes`.
 
-    `accumulate` gives the int32 sums for int8 data whose zero point is 0.
+    `accumulate` gives the sums for int8 data whose zero point is 0.
     """
     data = graph.expr(data)
     ends = [graph.expr(end(data, axes, keepdims=True)) for end in (reduce.min, reduce.max)]

@@ -13,12 +13,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import tflite
-from flatbuffers.number_types import Uint32Flags
+from flatbuffers.number_types import Int32Flags, Uint32Flags
 
 from relay_sparse.errors import InvalidModelError
 
 from . import limits, validation
 from .model import (
+    ABSENT,
     Level,
     Model,
     Operator,
@@ -45,6 +46,7 @@ _OPTION_TABLES = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
 _INDEX_VECTORS = _names(tflite.SparseIndexVector)
 _OPAQUE_TYPES = {"string", "variant", "complex128", "bfloat16"}
 _EXTERNAL_BUFFER_FIELD = 24  # Tensor.external_buffer, which is newer than the `tflite` package.
+_BLOCKWISE = 2
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the model",
     b"<": "a web page; download the raw file instead",
@@ -113,6 +115,17 @@ def _unpack(packed: np.ndarray, dtype: str, bits: int) -> np.ndarray:
     """Several values to a byte, the first in its lowest bits."""
     parts = [(packed.view(dtype) << shift) >> (8 - bits) for shift in range(8 - bits, -1, -bits)]
     return np.stack(parts, axis=-1).ravel()
+
+
+def _block_scales(quantization: Any) -> int | None:
+    """The `tflite` package is older than BlockwiseQuantization, so its fields go by offset."""
+    if quantization is None or quantization.DetailsType() != _BLOCKWISE:
+        return None
+    details = quantization.Details()
+    if details is None:
+        return None
+    scales, zero_points = (details.GetSlot(field, 0, Int32Flags) for field in (4, 6))
+    return scales if zero_points == ABSENT else None
 
 
 class _Reader:
@@ -200,13 +213,13 @@ class _Reader:
         if len(signature) != len(shape):
             signature = shape
         dtype = _TYPES.get(table.Type(), f"type {table.Type()}")
-        unsupported = None
+        unsupported, block_scales = None, _block_scales(table.Quantization())
         if dtype in _OPAQUE_TYPES or table.Type() not in _TYPES:
             unsupported = f"{dtype} tensors"
         elif table._tab.GetSlot(_EXTERNAL_BUFFER_FIELD, 0, Uint32Flags):
             unsupported = "weights kept in a separate file"
-        elif table.Quantization() is not None and table.Quantization().DetailsType():
-            unsupported = "blockwise or custom quantisation"
+        elif block_scales is None and table.Quantization() and table.Quantization().DetailsType():
+            unsupported = "custom, multi-axis or asymmetric blockwise quantisation"
         sparsity = self._sparsity(table.Sparsity(), owner)
         raw = self._buffer(table.Buffer(), owner)
         data = None
@@ -223,6 +236,7 @@ class _Reader:
             sparsity,
             bool(table.IsVariable()),
             unsupported,
+            block_scales,
         )
 
     def _buffer(self, index: int, owner: str) -> np.ndarray:

@@ -65,7 +65,9 @@ def _convolve(node: Node, data: Operand, layer: _Filter, window: Window) -> Valu
         and data.shape[3] % group_size == channels % (data.shape[3] // group_size) == 0,
         f"weights of shape {graph.shape(layer.weights)} do not fit {data.shape[3]} channels",
     )
-    graph.settle([data.shape[0], *window.output_size(data.shape[1:3]), channels])
+    shape = graph.settle([data.shape[0], *window.output_size(data.shape[1:3]), channels])
+    if any(graph.same([size], [0]) for size in shape):  # TVM refuses an empty result.
+        return arrays.broadcast_to(graph, np.zeros([], node.output.dtype), shape)
     image, padding = data.expr, window.padding
     if not is_static(*padding):
         widths = [(0, 0), *window.widths, (0, 0)]

@@ -74,6 +74,8 @@ def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Value:
     ids.expect_rank(1)
     if table.dtype == node.output.dtype:
         return _take(graph, table.value, ids, 0)
+    if table.tensor.block_scales is not None:
+        return _take(graph, quantization.dequantize_blocks(node, table), ids, 0)
     # Only the rows that are looked up are dequantised.
     table.expect("int8", "uint8")
     scales = quantization.channel_scales(table, table.shape[0], axis=0)

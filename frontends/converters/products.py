@@ -45,6 +45,8 @@ def fully_connected(
 
     if data.dtype != "float32":
         result = _quantized(node, data, rows, weights, offsets, is_sparse)
+    elif weights.tensor.block_scales is not None:
+        result = add_bias(node, _blockwise(node, rows, weights), offsets)
     elif weights.tensor.sparsity is not None:
         result = _sparse(node, rows, weights, offsets)
     else:
@@ -71,6 +73,16 @@ def float_product(graph: Graph, rows: Value, weights: Operand, asymmetric: bool)
     return quantization.hybrid(
         graph, rows, [1], asymmetric, lambda x: qnn.dense_accumulate(graph.expr(x), matrix), scales
     )
+
+
+def _blockwise(node: Node, rows: Value, weights: Operand) -> Value:
+    graph = node.graph
+    matrix = graph.expr(quantization.dequantize_blocks(node, weights).T)
+
+    def accumulate(x: Value) -> Value:
+        return relax.op.matmul(graph.expr(arrays.cast(graph, x, "float32")), matrix)
+
+    return quantization.hybrid(graph, rows, [1], True, accumulate, np.ones([], "float32"))
 
 
 def _sparse(node: Node, rows: Value, weights: Operand, bias: Value | None) -> Value:
@@ -103,10 +115,9 @@ def _quantized(
         if bias is not None and graph.dtype(bias) == "int64":
             exact = scales.astype("float64") * float(data.scale) / float(node.output.scale)
             return _rescale_in_doubles(node, relax.op.add(sums, graph.expr(bias)), exact)
-        rescale = _rescale_dense
     else:
         sums = qnn.dense_accumulate(rows, weights.expr, data.zero_point, weights.zero_point)
-        rescale = fixed_point.rescale if is_sparse else _rescale_dense
+    rescale = fixed_point.rescale if is_sparse else _rescale_dense
     return quantization.requantize(node, sums, bias, factors, rescale)
 
 

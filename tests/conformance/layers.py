@@ -70,6 +70,7 @@ def float_layers_of_open_size(c):
 def float_layer_forms(c):
     x = c.data([2, 7, 8, 6])
     c.check("CONV_2D", x, c.random([4, 3, 3, 3]), c.random([4]), **GEOMETRIES[0])
+    c.check("CONV_2D", x, c.random([4, 8, 3, 6]), c.random([4]), **GEOMETRIES[2])
     c.check("CONV_2D", x, c.data([4, 1, 1, 6]), c.data([4]), **GEOMETRIES[0])
     c.check(
         "DEPTHWISE_CONV_2D",
@@ -197,6 +198,18 @@ def narrow_weights(c):
         w.table.type, w.table.shape = kind, [5, 32]
         c.check("FULLY_CONNECTED", x, w, None, out=c.quantized("int8", 0.04), keep_num_dims=False)
         c.check("EMBEDDING_LOOKUP", ids, w, out="float32")
+
+
+def blockwise_weights(c):
+    scales = c.constant(c.random([6, 2], "float16", 0.01, 0.1))
+    w = c.constant(c.random([6, 32], "int8"))
+    w.table.type, w.table.shape = schema.TensorType.INT4, [6, 64]
+    w.table.quantization = schema.QuantizationParametersT(
+        detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+        details=schema.BlockwiseQuantizationT(scales.index, -1, 32),
+    )
+    c.check("FULLY_CONNECTED", c.data([3, 64]), w, c.random([6]), keep_num_dims=False)
+    c.check("EMBEDDING_LOOKUP", c.feed([4, 0, 2]), w, out="float32")
 
 
 def pruned(c, shape, dtype, block=1):

@@ -41,6 +41,8 @@ def _ending_at(model, last):
         if needed & set(operator.outputs) or not operator.outputs:
             needed |= {*operator.inputs, *operator.outputs, *operator.intermediates}
             operators.insert(0, copy.deepcopy(operator))
+    if any(getattr(tensor.quantization, "details", None) for tensor in graph.tensors):
+        needed = set(range(len(graph.tensors)))  # Block scales are named by their index.
     kept = sorted(needed - {-1})
 
     def renumbered(indices):
