@@ -44,14 +44,15 @@ def target():
     numbers, renamed = itertools.count(), {}
 
     def build_kernels(mod, target):
-        exact = {name: with_exact_constants(function) for name, function in mod.functions_items()}
-        source = build_opencl(tvm.IRModule(exact), target).inspect_source()
-        program = functools.cache(lambda: compile_program(queue, source))
+        kernels = {}
         for function in mod.functions.values():
-            # Global functions are process-wide, and two builds may use one name.
-            name = str(function.attrs["global_symbol"])
-            renamed[name] = f"pocl.{next(numbers)}.{name}"
-            tvm.register_global_func(renamed[name], launcher(queue, program, name, function))
+            # Global functions are process-wide, and PoCL makes a file's name of a kernel's.
+            name = renamed[str(function.attrs["global_symbol"])] = f"pocl_kernel_{next(numbers)}"
+            kernels[name] = with_exact_constants(function).with_attr("global_symbol", name)
+        source = build_opencl(tvm.IRModule(kernels), target).inspect_source()
+        program = functools.cache(lambda: compile_program(queue, source))
+        for name, function in kernels.items():
+            tvm.register_global_func(name, launcher(queue, program, name, function))
 
     def build_host(mod, target):
         def rename(text):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import relay_sparse as relay
 from relay_sparse.ops import csr
+from tests import devices
 from tests.ops.support import assert_same, compiled, messy_csr, variable_for
 
 
@@ -88,6 +89,16 @@ def test_transposing_sorts_any_number_of_entries(gpu):
         assert_same(result.toarray(), matrix.toarray().T)
 
     check()
+
+
+@pytest.mark.parametrize("columns", [(), (3,), (40,)])
+def test_a_csr_array_multiplies_on_its_cuda_device(columns):
+    device = devices.device(devices.target("cuda"))
+    matrix = messy_csr((70, 50), 900)
+    dense = np.random.default_rng(0).integers(-4, 5, (50, *columns)).astype(np.float32)
+    array = relay.sparse.array(matrix, device=device)
+    assert array.data.device == device
+    assert_same(array @ dense, matrix @ dense)
 
 
 def test_small_float64_constants_keep_their_value(gpu):

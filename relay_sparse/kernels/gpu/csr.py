@@ -203,7 +203,7 @@ def _balanced(k: DeviceKernel, operands: Operands, tile: Tile) -> None:
         return entries > limit
 
     multiply(k, operands, tile, defer)
-    if static(limit) is not None and estimate(matrix.indices.size) <= static(limit):
+    if static(as_index(matrix.indices.size) <= limit):
         return
     lanes = min(tile.lanes, 8)
     tile = dataclasses.replace(tile, lanes=lanes, loads=1, splits=BLOCK // lanes, threads=BLOCK)
@@ -281,7 +281,7 @@ def _row(
         with k.loop(ceil_div(stop - start - team.member, tile.splits)) as step:
             entry = start + step * tile.splits + team.member
             values = [data[(entry * tall + row % tall) * wide + x] for x in range(wide)]
-            add([(*k.hold([indices[entry]]), k.hold(values))])
+            add([(k.hold([indices[entry]])[0], k.hold(values))])
 
     def load_run(array: Array, run: Expr) -> list[Expr]:
         width = vector_width(array.dtype)

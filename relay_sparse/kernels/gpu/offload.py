@@ -10,9 +10,8 @@ from tvm import s_tir, te, tirx
 from .. import builder
 from ..builder import ERROR_FLAG, SEALED, Array
 from ..scalars import Expr, as_index, find_all, item_bytes, mentions, product, substitute, unravel
-from .launch import THREAD_EXTENT, WARP, DeviceKernel
+from .launch import THREAD_EXTENT, DeviceKernel
 
-_CPU_THREADS = "pragma_parallel_launch_point"
 # Fields of a DLTensor, as `tvm_struct_get` numbers them.
 _DEVICE_ID, _DEVICE_TYPE = 9, 10
 
@@ -132,8 +131,6 @@ def _widened(k: DeviceKernel, step: Any) -> Callable[[], None] | None:
     """How to run `step` on many threads, if it can be."""
     if _is_launch(step):
         return lambda: k.emit(step)
-    if _is_attribute(step, _CPU_THREADS):
-        return lambda: _one_share_each(k, step.body)
     if _is_loop(step, tirx.ForKind.PARALLEL):
         return lambda: _spread(k, [step], step.body)
     if spatial := _spatial_loops(step):
@@ -164,10 +161,7 @@ def _serialised(statement: Any) -> Any:
         is_kept = each.kind in (tirx.ForKind.SERIAL, tirx.ForKind.UNROLLED)
         return each if is_kept else _with_body(each, each.body)
 
-    def attribute(each: Any) -> Any:
-        return each.body if each.attr_key == _CPU_THREADS else each
-
-    return tvm_ffi.structural_map(statement, [(tirx.For, loop), (tirx.AttrStmt, attribute)])
+    return tvm_ffi.structural_map(statement, (tirx.For, loop))
 
 
 def _spread(k: DeviceKernel, loops: Sequence[Any], body: Any) -> None:
@@ -178,18 +172,6 @@ def _spread(k: DeviceKernel, loops: Sequence[Any], body: Any) -> None:
             for loop, index in zip(loops, unravel(position, extents), strict=True)
         }
         k.emit(_serialised(substitute(body, values)))
-
-
-def _one_share_each(k: DeviceKernel, body: Any) -> None:
-    """`Kernel.threaded`: all threads run the body, and share out its parallel loop."""
-    (shares,) = [loop for loop in find_all(body, tirx.For) if loop.kind == tirx.ForKind.PARALLEL]
-    with k.grid(shares.extent, WARP) as share:
-
-        def own_share(loop: Any) -> Any:
-            is_shared = loop.kind == tirx.ForKind.PARALLEL
-            return substitute(loop.body, {loop.loop_var: share}) if is_shared else loop
-
-        k.emit(tvm_ffi.structural_map(body, (tirx.For, own_share)))
 
 
 def _spatial_loops(statement: Any) -> list[Any]:

@@ -21,7 +21,11 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     if function.attrs.get(SCHEDULED):
         return function
     parts: list[Any] = []
-    flat = reschedule(_with_root(function), *[lambda _, part: parts.append(part)] * 2)
+
+    def collect(_k: Kernel, part: Any) -> None:
+        parts.append(part)
+
+    flat = reschedule(_with_root(function), collect, collect)
     root = flat.body.block
     views = {each.buffer: each for each in find_all(root.body, tirx.DeclBuffer)}
     temporaries = set(root.alloc_buffers)
