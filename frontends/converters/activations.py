@@ -8,14 +8,14 @@ from collections.abc import Callable
 import numpy as np
 from tvm import relax, tirx
 
-from relay_sparse.kernels.scalars import Expr
+from relay_sparse.kernels.scalars import Expr, is_float
 from relay_sparse.ops import reduce
 from relay_sparse.ops.activation import hard_swish
 
 from .. import arrays, quantization
 from ..graph import Value
 from ..node import Node, Operand
-from ..symbolic import require
+from ..symbolic import require, support
 from ..table import register_operator
 from . import integer_activations as integer
 
@@ -63,6 +63,7 @@ _L2_EPSILON = 1e-6
 @register_operator(*_RELAX_FORMS)
 def unary(node: Node, data: Operand) -> Value:
     opcode = node.operator.opcode
+    support((data.dtype == "bool") == (opcode == "LOGICAL_NOT"), f"{data.dtype} values here")
     if data.is_quantized and opcode in _QUANTIZED_FORMS:
         return _QUANTIZED_FORMS[opcode](node, data)
     if data.dtype == "int16" and opcode in _INT16_FORMS:
@@ -72,6 +73,7 @@ def unary(node: Node, data: Operand) -> Value:
 
 @register_operator(*_SCALAR_FORMS)
 def unary_of_scalars(node: Node, data: Operand) -> Value:
+    support(data.is_quantized or is_float(data.dtype), f"{data.dtype} values here")
     form = _SCALAR_FORMS[node.operator.opcode]
     return quantization.through_floats(
         node, lambda x: arrays.elementwise(node.graph, form, x), data
@@ -80,6 +82,7 @@ def unary_of_scalars(node: Node, data: Operand) -> Value:
 
 @register_operator(*_RANGES)
 def relu(node: Node, data: Operand) -> Value:
+    support(data.dtype not in ("bool", "complex64"), f"{data.dtype} values here")
     low, high = _RANGES[node.operator.opcode]
     if not data.is_quantized:
         return quantization.clip(node.graph, data.expr, low, high)

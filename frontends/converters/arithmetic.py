@@ -55,6 +55,7 @@ def differs(a: Expr, b: Expr) -> Expr:
 
 
 def _float_modulo(a: Expr, b: Expr) -> Expr:
+    support(dtype_of(a) == "float32", f"{dtype_of(a)} values here")
     remainder = tirx.call_pure_extern("float32", "fmodf", a, b)
     opposes = tirx.any(tirx.all(remainder < 0, b > 0), tirx.all(remainder > 0, b < 0))
     return tirx.Select(opposes, remainder + b, remainder)
@@ -77,6 +78,13 @@ _SHAPE_FORMS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "FLOOR_DIV": operator.floordiv,
     "FLOOR_MOD": operator.mod,
 }
+# NumPy's letters for the types of the operators that do not take just any real number.
+_KINDS = {
+    **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR"), "b"),
+    **dict.fromkeys(("BITWISE_XOR", "RIGHT_SHIFT"), "iu"),
+    **dict.fromkeys(("EQUAL", "NOT_EQUAL"), "biuf"),
+    "MUL": "biufc",
+}
 _DIVISIONS = {"DIV": tirx.truncdiv, "FLOOR_DIV": tirx.floordiv, "FLOOR_MOD": tirx.floormod}
 
 
@@ -84,9 +92,11 @@ _DIVISIONS = {"DIV": tirx.truncdiv, "FLOOR_DIV": tirx.floordiv, "FLOOR_MOD": tir
 def binary(node: Node, a: Operand, b: Operand) -> Value:
     graph, opcode = node.graph, node.operator.opcode
     require(a.dtype == b.dtype, f"the operands are {a.dtype} and {b.dtype}")
+    support(np.dtype(a.dtype).kind in _KINDS.get(opcode, "iuf"), f"{a.dtype} values here")
     if a.dtype == "complex64":
-        support(opcode == "MUL", "complex arithmetic")
         return arrays.elementwise(graph, complex_product, a.expr, b.expr)
+    if opcode == "ATAN2":
+        a.expect("float32", "float64")
     if a.is_quantized and opcode in ("ADD", "SUB"):
         return _quantized_sum(node, a, b, -1 if opcode == "SUB" else 1)
     if a.is_quantized and opcode == "MUL":

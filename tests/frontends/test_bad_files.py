@@ -77,6 +77,26 @@ def test_all_unsupported_opcodes_are_named_at_once():
         relay.frontend.from_tflite(b.build(y))
 
 
+@pytest.mark.parametrize(
+    ("opcode", "operands", "dtype"),
+    [
+        ("NEG", 1, "bool"),
+        ("RELU", 1, "bool"),
+        ("ELU", 1, "int32"),
+        ("LOGICAL_NOT", 1, "float32"),
+        ("ADD", 2, "bool"),
+        ("ATAN2", 2, "int32"),
+        ("LOGICAL_OR", 2, "int32"),
+        ("BITWISE_XOR", 2, "float32"),
+    ],
+)
+def test_a_type_that_an_operator_cannot_take_is_refused_while_importing(opcode, operands, dtype):
+    b = ModelBuilder()
+    content = b.build(b.op(opcode, *[b.input([2], dtype)] * operands))
+    with pytest.raises(relay.UnsupportedOperatorError, match=dtype):
+        relay.frontend.from_tflite(content)
+
+
 def test_a_subgraph_that_calls_itself_is_refused():
     b = ModelBuilder()
     go = b.input([], "bool")
