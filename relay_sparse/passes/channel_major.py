@@ -9,7 +9,7 @@ from ..kernels.builder import Array, Kernel
 from ..kernels.cpu.arithmetic import arithmetic_of
 from ..kernels.cpu.constants import Constants
 from ..kernels.cpu.planar import block as blocks
-from ..kernels.cpu.planar import convert, resample
+from ..kernels.cpu.planar import convert, resample, winograd
 from ..kernels.cpu.planar.block import Block, Body
 from ..kernels.cpu.planar.layout import Planes, View, input_planes, output_planes
 from ..kernels.layers import Kind, Layer, Var
@@ -146,6 +146,8 @@ class Regions:
             return "sparse_" * self._is_sparse(layer) + layer.kind.name.lower()
 
         layer, name = block.window, "_".join(map(label, block.layers))
+        if layer.kind == Kind.CONV and not self._is_sparse(layer) and winograd.suits(layer):
+            return "winograd_conv", winograd.winograd_kernel(layer, constants)
         if rows:
             return name, blocks.banded_kernel(block, rows, constants, self._is_sparse)
         if layer.kind in _UNWEIGHTED:

@@ -145,6 +145,15 @@ def test_few_pixels_and_many_channels(side, density):
     net.check(add(net.conv(block, 35, (3, 3), (2, 2), density=density), halved))
 
 
+@settings(max_examples=6)
+@given(pairs(9, 40), st.integers(1, 5), pairs(8, 30), pairs(0, 2), st.integers(1, 2))
+def test_tall_dense_windows_use_winograd(image, wide, channels, padding, batch):
+    net = Network()
+    x = net.conv(net.input((batch, image[0] + 8, image[1] + 5, 3)), channels[0])
+    out = net.conv(x, channels[1], (3, wide), padding=(*padding, 1, 1))
+    assert "winograd_conv" in kernel_names(net.check(add(out, activate(out, "relu"))))
+
+
 def test_a_band_that_is_one_ragged_strip():
     net = Network()
     net.check(net.conv(net.conv(net.input((1, 8, 29, 9)), size=(3, 3)), 7, density=0.2))

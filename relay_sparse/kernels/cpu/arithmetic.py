@@ -108,7 +108,10 @@ class QuadArithmetic(Arithmetic):
         )
 
     def join(self, channels: Sequence[Expr]) -> Expr:
-        return (channels[0] | (channels[1] << 8)) | ((channels[2] << 16) | (channels[3] << 24))
+        # TVM refuses to fold a constant into the sign bit of a signed integer.
+        lanes = lanes_of(channels[0])
+        a, b, c, d = (part.astype(vector_dtype("uint32", lanes)) for part in channels)
+        return tirx.reinterpret(vector_dtype("int32", lanes), (a | b << 8) | (c << 16 | d << 24))
 
     def split(self, word: Expr) -> list[Expr]:
         return [(word >> shift) & 0xFF for shift in (0, 8, 16, 24)]

@@ -3,7 +3,8 @@
 A large block runs depth-first, a band of rows at a time, so that its inner tensors stay in cache.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ...builder import Array, Kernel
@@ -43,7 +44,7 @@ def _pointwise(
     return DensePointwise(layer, constants, pixels, weight_words(layer))
 
 
-def _work(batch: Expr, *layers: Layer) -> Expr:
+def work_of(batch: Expr, *layers: Layer) -> Expr:
     def products(layer: Layer) -> int:
         return layer.output.channels * (
             layer.window.taps if layer.weights is None else layer.weights.shape[1]
@@ -52,6 +53,16 @@ def _work(batch: Expr, *layers: Layer) -> Expr:
     return batch * (
         sum(layer.output.pixels * products(layer) for layer in layers) // _WORK_PER_VISIT
     )
+
+
+@contextmanager
+def each_share(
+    k: Kernel, first: Expr, stop: Expr, tiles: int
+) -> Iterator[tuple[Expr, tuple[Expr, Expr]]]:
+    """Walk a run of (task, tile) pairs: each task, with the range of its tiles in the run."""
+    with k.loop(first // tiles, ceil_div(stop, tiles)) as task:
+        start, end = (k.let(smaller(larger(x - task * tiles, 0), tiles)) for x in (first, stop))
+        yield task, (start, end)
 
 
 def pointwise_kernel(layer: Layer, constants: Constants, is_sparse: IsSparse) -> Body:
@@ -72,12 +83,9 @@ def _shared_product(
     tiles, strips, layer = product.tiles, product.strips, product.layer
 
     def run(first: Expr, stop: Expr) -> None:
-        with k.loop(first // tiles, ceil_div(stop, tiles)) as number:
+        with each_share(k, first, stop, tiles) as (number, share):
             image = k.let(number // strips)
             to = Destination(out.of_image(image), image, tensors)
-            share = [
-                k.let(smaller(larger(end - number * tiles, 0), tiles)) for end in (first, stop)
-            ]
             product.cover(
                 k,
                 k.let(number % strips),
@@ -85,7 +93,7 @@ def _shared_product(
                 lambda pixels: product.strip(k, source.of_image(image), to, pixels, *share),
             )
 
-    k.threaded(source.batch * strips * tiles, _work(source.batch, layer), run)
+    k.threaded(source.batch * strips * tiles, work_of(source.batch, layer), run)
 
 
 def _shared_window(
@@ -215,7 +223,7 @@ def banded_kernel(block: Block, rows: int, constants: Constants, is_sparse: IsSp
                             top * image.width,
                         )
 
-        k.threaded(source.batch * bands, _work(source.batch, *block.layers), run)
+        k.threaded(source.batch * bands, work_of(source.batch, *block.layers), run)
 
     return body
 

@@ -85,6 +85,8 @@ class Pointwise:
 
 
 class DensePointwise(Pointwise):
+    """`words` may be a stack of matrices, of which `strip` then takes one."""
+
     def __init__(self, layer: Layer, constants: Constants, pixels: int, words: np.ndarray) -> None:
         super().__init__(layer, constants, pixels)
         isa, pack = current_isa(), self.arithmetic.pack
@@ -93,13 +95,13 @@ class DensePointwise(Pointwise):
             rows = min(rows * self.widest // self.vectors, isa.registers // 2)
         self.tiles = ceil_div(self.planes, rows // pack)
         self.tile_planes = ceil_div(self.planes, self.tiles)
-        self.depth = words.shape[1]
+        self.depth = words.shape[-1]
         firsts = (
             np.minimum(np.arange(self.tiles) * self.tile_planes, self.planes - self.tile_planes)
             * pack
         )
         self.weights = constants.add(
-            words[firsts[:, None] + np.arange(self.tile_planes * pack)].transpose(0, 2, 1)
+            words[..., firsts[:, None] + np.arange(self.tile_planes * pack), :].swapaxes(-1, -2)
         )
 
     def strip(
@@ -110,6 +112,7 @@ class DensePointwise(Pointwise):
         pixels: Sequence[Expr],
         first: Expr,
         stop: Expr,
+        matrix: Expr = 0,
     ) -> None:
         pack, lanes = self.arithmetic.pack, self.lanes
         rows = self.tile_planes * pack
@@ -121,7 +124,9 @@ class DensePointwise(Pointwise):
                 k,
                 totals,
                 self.depth,
-                lambda r, d: self.weights[(tile * self.depth + d) * rows + r],
+                lambda r, d: self.weights[
+                    ((matrix * self.tiles + tile) * self.depth + d) * rows + r
+                ],
                 lambda d, v: source.load(d, pixels[v], lanes),
                 self.arithmetic.mac,
             )

@@ -35,7 +35,7 @@ def fits(layer: Layer) -> bool:
     )
 
 
-class _Reader:
+class Reader:
     """Reads a window's taps for one vector of output pixels."""
 
     def __init__(self, layer: Layer, constants: Constants, natural_order: bool) -> None:
@@ -122,7 +122,7 @@ class _Reader:
             yield list(range(first, min(first + size, self.window.size[1])))
 
 
-class Depthwise(_Reader):
+class Depthwise(Reader):
     """A tile is several rows of one vector, so that each loaded row feeds several sums."""
 
     def __init__(self, layer: Layer, constants: Constants) -> None:
@@ -234,7 +234,7 @@ class Depthwise(_Reader):
         }
 
 
-class Unfold(_Reader):
+class Unfold(Reader):
     """Copy each tap of a window to a plane of its own; a 1x1 product does the rest."""
 
     def __init__(self, layer: Layer, constants: Constants) -> None:
