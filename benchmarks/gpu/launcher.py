@@ -7,7 +7,7 @@ from pathlib import Path
 if __name__ == "__main__":
     folder = Path(__file__).resolve().parent
     sys.path.insert(0, str(folder / "python"))
-    # TVM looks for its CUDA runtime as it is imported, and that needs this library.
+    # TVM's CUDA runtime needs this library, which the loader would not look for here.
     for library in folder.glob("libcudart.so.*"):
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 

@@ -15,6 +15,7 @@ import numpy as np
 import tvm
 
 import relay_sparse as relay
+from relay_sparse.runtime.cuda import load_cuda_runtime
 
 from . import cubins, timing
 from .workloads import WORKLOADS
@@ -125,6 +126,7 @@ def main(folder: Path) -> int:
     }
     if not items:
         parser.error("nothing in this bundle matches")
+    load_cuda_runtime()
     device = tvm.device(contents["device_type"])
     if not device.exist:
         parser.error("this bundle is for a CUDA GPU, and this machine has none, or no driver")

@@ -4,7 +4,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from relay_sparse.kernels.scalars import find_all
+from relay_sparse.kernels.gpu.launch import ARGUMENT_DTYPES
+from relay_sparse.kernels.scalars import dtype_of, find_all
 from relay_sparse.targets import is_gpu
 
 
@@ -35,10 +36,21 @@ def calls_making(pointer):
 
 @tvm.ir.instrument.pass_instrument
 class HostCodeCheck:
-    """Fails any GPU build whose host code, just before the kernels are split off, has an access."""
+    """Fails any GPU build whose host code, just before the kernels are split off, has an access.
+
+    It also fails one with an argument that PoCL would take and TVM's CUDA launcher would not.
+    """
 
     def __init__(self):
         self.checked = 0
+
+    def run_after_pass(self, mod, info):
+        if not info.name.endswith("SplitHostDevice"):
+            return
+        for name, function in mod.functions_items():
+            if "tirx.kernel_launch_params" in function.attrs:
+                scalars = {dtype_of(p) for p in function.params if tvm.ir.is_prim_expr(p)}
+                assert scalars <= ARGUMENT_DTYPES, f"CUDA cannot pass {name.name_hint} {scalars}"
 
     def run_before_pass(self, mod, info):
         if not info.name.endswith("SplitHostDevice"):

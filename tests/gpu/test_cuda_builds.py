@@ -45,7 +45,7 @@ def build_operators():
     outputs = [
         relay.argmax(x, axis=1),
         relay.logsumexp(x, axis=0),
-        relay.sparse_to_dense(indices, [5000], values),
+        relay.sparse_to_dense(indices, [x.ty.shape[0]], values),
         relay.nn.sparse_dense(x, (values, indices, indptr)),
         relay.nn.sparse_add(x, (values, indices, indptr)),
         relay.nn.sparse_transpose((values, indices, indptr)).data,

@@ -10,7 +10,18 @@ import tvm_ffi
 from tvm import tirx
 
 from ..builder import Array, Cell, Kernel
-from ..scalars import INDEX, Expr, as_index, ceil_div, dtype_of, item_bytes, larger, product, static
+from ..scalars import (
+    INDEX,
+    Expr,
+    as_index,
+    ceil_div,
+    dtype_of,
+    find_all,
+    item_bytes,
+    larger,
+    product,
+    static,
+)
 
 THREAD_EXTENT = "thread_extent"
 # Threads per block; every CUDA and OpenCL device allows this many.
@@ -20,6 +31,8 @@ WARP = 32
 RESIDENT_THREADS = 1 << 18
 # How many partial results one thread combines between two barriers.
 _FAN_IN = 8
+# The scalars that TVM's CUDA runtime can pass to a kernel.
+ARGUMENT_DTYPES = frozenset({"int32", "int64", "uint32", "float32", "float64"})
 _BIT_CASTS = {
     ("float32", "int32"): ("__float_as_int", "as_int"),
     ("float32", "uint32"): ("__float_as_uint", "as_uint"),
@@ -165,7 +178,18 @@ def _spelling(cuda: str, opencl: str) -> str:
 
 
 def _printable(body: Any) -> Any:
-    return tvm_ffi.structural_map(body, [(tvm.ir.Call, _bit_cast), (tirx.FloatImm, _exact)])
+    rules = [(tvm.ir.Call, _bit_cast), (tirx.FloatImm, _exact), (tirx.Cast, _kept_on_device)]
+    return tvm_ffi.structural_map(body, rules)
+
+
+def _kept_on_device(cast: Expr) -> Expr:
+    """TVM moves what kernels have in common to the host, even if it cannot pass the result back.
+
+    It moves no call, and one with no name prints as a pair of brackets.
+    """
+    if dtype_of(cast) in ARGUMENT_DTYPES or find_all(cast, tvm.ir.TensorLoad):
+        return cast
+    return tirx.Cast(cast.ty, tirx.call_pure_extern(dtype_of(cast.value), "", cast.value))
 
 
 def _exact(number: Expr) -> Expr:
