@@ -13,7 +13,7 @@ from tvm.runtime import Device, Module, Tensor
 from tvm.runtime.vm import VirtualMachine
 
 from ..errors import InvalidModelError
-from .cuda import precise_math
+from .cuda import load_cuda_runtime, precise_math
 from .executor import CPU, Executor, RemoteExecutor
 from .files import PathLike
 from .host import host_features
@@ -90,6 +90,7 @@ def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -
         module = remote.load_module(path.name)
         return Library(module, _read_manifest(module, path))
     check_elf(path)
+    load_cuda_runtime()
     # The loader answers a path that it has seen with the code that it loaded then, even if the
     # file has since been replaced. Under a new name it looks at the file.
     with tempfile.TemporaryDirectory() as folder, without_lines(*CONSTANT_SCOPES):
