@@ -83,6 +83,13 @@ def test_inverted_residual_block(side, size, stride):
     assert kernel_names(library) == ["to_planes", *layers, "from_planes"]
 
 
+@pytest.mark.parametrize(("side", "size", "stride"), [(7, 3, 1), (4, 5, 1), (5, 3, 2)])
+def test_int8_padding_of_a_small_image_is_the_zero_point(side, size, stride):
+    net = Network()
+    x = net.input((1, side, side, 10), "int8")
+    net.check(net.quantized_conv(x, (9, -3), size=(size, size), strides=(stride, stride)))
+
+
 def test_quantized_residual_block():
     net = Network()
     x = net.quantized_conv(net.input((2, 23, 21, 3), "uint8"), (128, 20), 15, (3, 3))

@@ -45,9 +45,7 @@ class Reader:
         if not natural_order and window.strides == (1, 1) and width == layer.input.width:
             self.stack, lanes = stacked_rows(layer.output)  # narrow rows share a vector
         self.lanes, self.column_tiles = lanes, ceil_div(width, lanes)
-        self._padding_word = int(
-            np.uint8([self.arithmetic.stored_zero(layer)] * 4).view(np.int32)[0]
-        )
+        self._padding_word = int(np.full(4, self.arithmetic.stored_zero(layer), "u1").view("i4")[0])
         # AVX2 picks every second float cheaply only within each half of a vector, so sums are kept
         # in that order and put right once.
         is_split = not natural_order and window.strides[1] == 2 and lanes == 8
@@ -81,16 +79,22 @@ class Reader:
         # TVM would take a variable that is compared for an index, and make it a scalar.
         return k.hold([self._column_masks.load(position, self.lanes)])[0]
 
-    def row(self, padded_row: Expr, may_be_outside: bool) -> tuple[Expr, Expr] | None:
-        """A row that is safe to read and its mask, or None where it is certainly padding."""
+    def row(self, padded_row: Expr, may_be_outside: bool) -> tuple[Expr, Expr]:
+        """A row that is safe to read, and its mask if it needs one."""
         row, height = padded_row - self.window.padding[0], self.layer.input.height
-        if (known := static(padded_row)) is not None:
-            inside = self._rows_inside[known]
-            mask = None if inside.all() else self._row_masks.load(known * self.lanes, self.lanes)
-            return (row, mask) if inside.any() else None
-        if not may_be_outside:
+        if (known := static(padded_row)) is not None and self._rows_inside[known].all():
+            return row, None
+        if known is not None and self.stack > 1:
+            mask = self._row_masks.load(known * self.lanes, self.lanes)
+            return min(max(row, -self.stack), height), mask
+        if known is None and not may_be_outside:
             return row, None
         return smaller(larger(row, 0), height - 1), splat(self._row_masks[padded_row], self.lanes)
+
+    def adds_nothing(self, padded_row: Expr) -> bool:
+        """Whether a row is certainly padding, and padding is stored as zero."""
+        known = static(padded_row)
+        return known is not None and not (self._padding_word or self._rows_inside[known].any())
 
     def taps(
         self, k: Kernel, source: View, plane: Expr, row: Expr, left: Expr, taps: Sequence[int]
@@ -200,12 +204,13 @@ class Depthwise(Reader):
             column_masks = [self.column_mask(k, tile, tap) for tap in taps]
             weights = self._weights(k, plane, taps)
             for offset, uses in sorted(readers.items()):
-                found = self.row(top * window.strides[0] + offset, offset not in always_inside)
-                if found is None:
+                padded_row = top * window.strides[0] + offset
+                if self.adds_nothing(padded_row):
                     continue
-                vectors = self.taps(k, source, source_plane, found[0], left, taps)
+                row, row_mask = self.row(padded_row, offset not in always_inside)
+                vectors = self.taps(k, source, source_plane, row, left, taps)
                 for dx, vector, mask in zip(taps, vectors, column_masks, strict=True):
-                    value = k.let(self.masked(vector, [None if predicates else mask, found[1]]))
+                    value = k.let(self.masked(vector, [None if predicates else mask, row_mask]))
                     for (y, dy), part in itertools.product(uses, range(pack)):
                         total = totals[y][part]
                         if self.is_pool:
@@ -215,8 +220,8 @@ class Depthwise(Reader):
                         if predicates and mask is not None:
                             updated = tirx.Select(mask < 0, updated, total.value)
                         total.value = updated
-        for y, row in totals.items():
-            sums = [total.value for total in row]
+        for y, cells in totals.items():
+            sums = [total.value for total in cells]
             if self.order != sorted(self.order):
                 sums = [k.let(shuffle([total], self.order)) for total in sums]
             to.store(k, self.epilogue, plane, (top + y) * layer.output.width + left, sums)
@@ -248,7 +253,7 @@ class Unfold(Reader):
         window, is_padded = self.window, any(self.window.padding[::2])
         with k.loop(window.size[0]) as dy, k.loop(top, top + count) as y:
             found = self.row(y * window.strides[0] + dy * window.dilation[0], is_padded)
-            row, row_mask = map(k.let, found or (0, splat(tirx.const(0, "int32"), self.lanes)))
+            row, row_mask = map(k.let, found)
             with k.loop(self.column_tiles) as tile:
                 left = self.left(k, tile)
                 for taps in self.tap_groups(window.strides[1] if window.dilation[1] == 1 else 1):

@@ -95,18 +95,15 @@ def winograd_kernel(layer: Layer, constants: Constants) -> Body:
 
     def spread(k: Kernel, source: View, top: Expr, points: View) -> None:
         with k.loop(channels) as plane, k.loop(groups) as group:
-            found = [reader.row(top + group * _ROWS + y, True) for y in range(_POINTS)]
-            rows = [None if row is None else [*map(k.let, row)] for row in found]
+            first = top + group * _ROWS
+            rows = [[*map(k.let, reader.row(first + y, True))] for y in range(_POINTS)]
             with k.loop(reader.column_tiles) as tile:
                 left = reader.left(k, tile)
                 for dx in range(wide):
                     mask, values = reader.column_mask(k, tile, dx), []
-                    for row in rows:
-                        if row is None:
-                            values.append(FLOATS.zero(reader.lanes))
-                            continue
-                        (vector,) = reader.taps(k, source, plane, row[0], left, [dx])
-                        values.append(reader.masked(vector, [mask, row[1]]))
+                    for row, row_mask in rows:
+                        (vector,) = reader.taps(k, source, plane, row, left, [dx])
+                        values.append(reader.masked(vector, [mask, row_mask]))
                     for point, value in enumerate(_spread(k.hold(values))):
                         points.of_image(point).store(plane * wide + dx, group * width + left, value)
 
