@@ -1,5 +1,6 @@
 """Compares a compiled model with LiteRT."""
 
+import operator
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -142,12 +143,20 @@ def _answers(
     failures = []
     for kernels in litert.KERNEL_SETS:
         try:
-            shapes = [array.shape for array in arrays]
-            yield kernels, litert.Interpreter(content, signature, shapes, kernels)(*arrays)
+            # The reference kernels abort the process on some valid models.
+            call = isolation.call if kernels == "reference" else operator.call
+            yield kernels, call(_answer, content, signature.key, arrays, kernels)
         except (RuntimeError, ValueError) as error:
             failures.append(error)
     if len(failures) == len(litert.KERNEL_SETS):
         raise RuntimeError(f"LiteRT cannot run the model: {failures[0]}")
+
+
+def _answer(
+    content: bytes, key: str | None, arrays: Sequence[np.ndarray], kernels: str
+) -> list[np.ndarray]:
+    signature, shapes = read_model(content).signature(key), [array.shape for array in arrays]
+    return litert.Interpreter(content, signature, shapes, kernels)(*arrays)
 
 
 def _input_specs(signature: Signature) -> list[TensorSpec]:
