@@ -95,7 +95,7 @@ def csr_product(
                     out[form.out_at(row, column + offset)] = value
 
         def store_vector(row: Expr, column: Expr, sums: Sequence[Expr]) -> None:
-            store_lanes(out, row * (columns // width) + column // width, biased(row, sums))
+            store_lanes(k, out, row * (columns // width) + column // width, biased(row, sums))
 
         def narrow() -> None:
             def load(at: Expr, column: Expr, _width: int) -> list[Expr]:

@@ -231,6 +231,7 @@ def load_lanes(k: Kernel, array: Array, group: Expr, lanes: int) -> list[Expr]:
     return [vector] if lanes == 1 else [tirx.Shuffle([vector], [lane]) for lane in range(lanes)]
 
 
-def store_lanes(array: Array, group: Expr, values: Sequence[Expr]) -> None:
+def store_lanes(k: Kernel, array: Array, group: Expr, values: Sequence[Expr]) -> None:
     lanes = len(values)
+    (group,) = k.hold([as_index(group)])  # TVM misprints a division inside a vector's address.
     array[group * lanes] = values[0] if lanes == 1 else tirx.Shuffle(values, list(range(lanes)))

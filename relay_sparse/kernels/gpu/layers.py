@@ -91,7 +91,7 @@ def _finisher(
         lanes = len(sums)
         if channels % lanes == 0:
             values = [apply(pixel, channel + lane, total) for lane, total in enumerate(sums)]
-            store_lanes(out, pixel * (channels // lanes) + channel // lanes, k.hold(values))
+            store_lanes(k, out, pixel * (channels // lanes) + channel // lanes, k.hold(values))
             return
         for lane, total in enumerate(sums):
             with k.when(channel + lane < channels):
