@@ -10,8 +10,7 @@ import tvm
 import relay_sparse as relay
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.runtime.model import CompiledModel
-from relay_sparse.testing import litert
-from tests.conformance.run import litert_answers, nearest_kernel_set
+from tests.conformance.run import litert_answers, litert_interpreters, nearest_kernel_set
 
 from .timing import OURS, Ratio, Runner, duration
 
@@ -28,10 +27,7 @@ def contestants(
 ) -> dict[str, Runner]:
     """`run()` and `invoke()` alone, and each whole call from NumPy to NumPy, checked first."""
     signature, shapes = read_model(content).signature(None), [array.shape for array in inputs]
-    kernel_sets = {
-        kernels: litert.Interpreter(content, signature, shapes, kernels, threads)
-        for kernels in ("xnnpack", "builtin")
-    }
+    kernel_sets = litert_interpreters(content, signature, shapes, ("xnnpack", "builtin"), threads)
     model, answers = CompiledModel(library), litert_answers(kernel_sets, inputs)
     for position, (name, actual) in enumerate(model(*inputs).items()):
         nearest_kernel_set(name, actual, {key: found[position] for key, found in answers.items()})

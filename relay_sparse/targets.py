@@ -52,6 +52,11 @@ def is_gpu(target: Target | None) -> bool:
     return target is not None and "gpu" in target.keys
 
 
+def on_gpu() -> bool:
+    """Whether the build in progress is for a GPU."""
+    return is_gpu(Target.current(allow_none=True))
+
+
 def _options(spec: TargetLike) -> dict[str, Any]:
     if isinstance(spec, Mapping):
         return dict(spec) if "kind" in spec else _options(Target(dict(spec)))

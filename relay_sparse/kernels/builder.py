@@ -14,7 +14,7 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
-from ..targets import is_gpu
+from ..targets import on_gpu
 from .scalars import (
     INDEX,
     Expr,
@@ -113,7 +113,8 @@ class Kernel:
 
     def cell(self, initial: Expr, name: str = "cell") -> Cell:
         initial = as_value(initial, INDEX)
-        cell = Cell(self, _declare(1, dtype_of(initial), name, "local"))
+        # On a CPU, TVM puts small global buffers on the stack, but local ones on its heap.
+        cell = Cell(self, _declare(1, dtype_of(initial), name, "local" if on_gpu() else ""))
         self.emit(tirx.AllocBuffer(cell.buffer))
         cell.value = initial
         return cell
@@ -267,7 +268,7 @@ def extern(
 def _needs_threads(tasks: Expr, work: Expr) -> Expr:
     if static(tasks) in (0, 1):
         return False
-    return is_gpu(tvm.target.Target.current(allow_none=True)) or folded(work) >= THREADED_WORK
+    return on_gpu() or folded(work) >= THREADED_WORK
 
 
 def _declare(size: Expr, dtype: str, name: str, scope: str = "", alignment: int = -1) -> Any:
@@ -283,7 +284,7 @@ def _sealed(body: Any) -> Any:
 
 def _sequence(statements: list[Any]) -> Any:
     for at, statement in enumerate(statements):
-        if isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global":
+        if isinstance(statement, tirx.AllocBuffer) and static(statement.buffer.shape[0]) != 1:
             statements = [*statements[: at + 1], _sealed(_sequence(statements[at + 1 :]))]
             break
     return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0)

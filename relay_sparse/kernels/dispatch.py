@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 from tvm import relax, te
-from tvm.target import Target
 
-from ..targets import is_gpu
+from ..targets import on_gpu
 from . import sparse_to_dense as cpu_sparse_to_dense
 from .builder import Array
 from .cpu import csr as cpu_csr
@@ -23,21 +22,17 @@ _OPAQUE_PATTERN = 8
 _SCHEDULED_LATER = ContextVar("scheduled_later", default=False)
 
 
-def _on_gpu() -> bool:
-    return is_gpu(Target.current(allow_none=True))
-
-
 def sparse_to_dense(
     indices: te.Tensor, shape: Sequence[Expr], values: te.Tensor, default: te.Tensor
 ) -> te.Tensor:
-    kernels = gpu_sparse_to_dense if _on_gpu() else cpu_sparse_to_dense
+    kernels = gpu_sparse_to_dense if on_gpu() else cpu_sparse_to_dense
     return kernels.sparse_to_dense(indices, shape, values, default)
 
 
 def csr_product(
     matrix: Csr, dense: te.Tensor, form: Product, bias: te.Tensor | None = None
 ) -> te.Tensor:
-    return (gpu_csr if _on_gpu() else cpu_csr).csr_product(matrix, dense, form, bias)
+    return (gpu_csr if on_gpu() else cpu_csr).csr_product(matrix, dense, form, bias)
 
 
 def compute(
@@ -48,7 +43,7 @@ def compute(
 ) -> te.Tensor:
     """A `te.compute` of `element(coordinates, *inputs)` that needs no schedule on a GPU."""
     plain = te.compute(shape, lambda *at: element(at, *inputs), name=name)
-    if not _on_gpu():
+    if not on_gpu():
         return plain
 
     def body(k: DeviceKernel, *arrays: Array) -> None:

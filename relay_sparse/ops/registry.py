@@ -10,7 +10,7 @@ from tvm import relax, tirx
 
 from ..kernels import dispatch
 from ..kernels.scalars import INDEX, Expr, folded
-from ..targets import is_gpu
+from ..targets import on_gpu
 
 # infer(call) gives the result's type; lower(builder, call) gives the call to a kernel.
 Infer = Callable[[relax.Call], tvm.ir.Type]
@@ -49,8 +49,7 @@ class Operator:
         if any(map(_lacks_extents, call.args)):
             call = self(*(with_extents(builder, arg) for arg in call.args), attrs=call.attrs)
         lowered = self._lower(builder, call)
-        on_gpu = is_gpu(tvm.target.Target.current(allow_none=True))
-        return dispatch.with_gpu_loops(builder, lowered) if on_gpu else lowered
+        return dispatch.with_gpu_loops(builder, lowered) if on_gpu() else lowered
 
 
 @dataclass(frozen=True)

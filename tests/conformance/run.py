@@ -61,12 +61,11 @@ def check_case(path, target):
     return ""
 
 
-def litert_interpreters(content, signature):
-    shapes = [signature.subgraph.tensors[index].shape for index in signature.subgraph.inputs]
+def litert_interpreters(content, signature, shapes, sets=litert.KERNEL_SETS, threads=1):
     interpreters, refusal = {}, None
-    for kernels in litert.KERNEL_SETS:
+    for kernels in sets:
         try:
-            interpreters[kernels] = litert.Interpreter(content, signature, shapes, kernels)
+            interpreters[kernels] = litert.Interpreter(content, signature, shapes, kernels, threads)
         except (RuntimeError, ValueError) as error:
             refusal = error
     if not interpreters:
@@ -104,7 +103,8 @@ def nearest_kernel_set(name, actual, answers):
 def check_model(path, target):
     content, errors = path.read_bytes(), []
     for signature in read_model(content).signatures:
-        interpreters = litert_interpreters(content, signature)
+        shapes = [signature.subgraph.tensors[index].shape for index in signature.subgraph.inputs]
+        interpreters = litert_interpreters(content, signature, shapes)
         model = relay.compile(content, target, cache=False, signature=signature.key)
         for seed in (0, 1):
             inputs = random_inputs(model.inputs, seed)
