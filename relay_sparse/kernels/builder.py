@@ -9,7 +9,7 @@ def body(k: Kernel, source: Array, out: Array) -> None:
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import te, tirx
@@ -22,6 +22,7 @@ from .scalars import (
     as_index,
     as_value,
     dtype_of,
+    element_dtype,
     folded,
     lanes_of,
     product,
@@ -55,6 +56,14 @@ class Array:
 
     __getitem__ = load
 
+    def prefetch(self, where: Expr) -> None:
+        """Start loading a cache line on a CPU. It may lie outside the array."""
+        read, keep, data = (tirx.const(flag, "int32") for flag in (0, 3, 1))
+        address = tirx.address_of(self.load(where))
+        self._kernel.emit(
+            tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, read, keep, data))
+        )
+
     def __setitem__(self, where: Expr, value: Expr) -> None:
         value = as_value(value, self.dtype)
         position = ramp(self._position(where), lanes_of(value))
@@ -67,15 +76,22 @@ class Cell:
     def __init__(self, kernel: "Kernel", buffer: Any) -> None:
         self._kernel = kernel
         self.buffer = buffer
+        self._whole = ramp(as_index(0), int(buffer.shape[0]))
 
     @property
     def value(self) -> Expr:
-        return tirx.BufferLoad(self.buffer, [0])
+        return tirx.BufferLoad(self.buffer, [self._whole])
 
     @value.setter
     def value(self, value: Expr) -> None:
         value = as_value(value, str(self.buffer.dtype))
-        self._kernel.emit(tirx.BufferStore(self.buffer, value, [0]))
+        self._kernel.emit(tirx.BufferStore(self.buffer, value, [self._whole]))
+
+
+class _Scratch(NamedTuple):
+    """An allocation after which the rest of its scope is sealed."""
+
+    allocation: Any
 
 
 class Kernel:
@@ -113,8 +129,12 @@ class Kernel:
 
     def cell(self, initial: Expr, name: str = "cell") -> Cell:
         initial = as_value(initial, INDEX)
-        # On a CPU, TVM puts small global buffers on the stack, but local ones on its heap.
-        cell = Cell(self, _declare(1, dtype_of(initial), name, "local" if on_gpu() else ""))
+        if on_gpu():
+            cell = Cell(self, _declare(1, dtype_of(initial), name, "local"))
+        else:
+            # TVM takes a CPU's local buffers from its heap, and puts small global ones on the
+            # stack. It may overlay two of those, which fails if they hold vectors.
+            cell = Cell(self, _declare(lanes_of(initial), element_dtype(initial), name))
         self.emit(tirx.AllocBuffer(cell.buffer))
         cell.value = initial
         return cell
@@ -126,7 +146,7 @@ class Kernel:
         scratch as an extra output.
         """
         buffer = _declare(product(shape), dtype, name)
-        self.emit(tirx.AllocBuffer(buffer))
+        self.emit(_Scratch(tirx.AllocBuffer(buffer)))
         return Array(self, buffer, shape)
 
     def view(self, buffer: Any) -> Array:
@@ -284,7 +304,8 @@ def _sealed(body: Any) -> Any:
 
 def _sequence(statements: list[Any]) -> Any:
     for at, statement in enumerate(statements):
-        if isinstance(statement, tirx.AllocBuffer) and static(statement.buffer.shape[0]) != 1:
-            statements = [*statements[: at + 1], _sealed(_sequence(statements[at + 1 :]))]
+        if isinstance(statement, _Scratch):
+            rest = _sealed(_sequence(statements[at + 1 :]))
+            statements = [*statements[:at], statement.allocation, rest]
             break
     return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0)

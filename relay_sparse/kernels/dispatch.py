@@ -1,8 +1,6 @@
 """The kernels that differ between CPUs and GPUs, chosen by the current `Target`."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 
 from tvm import relax, te
 
@@ -16,10 +14,10 @@ from .gpu import sparse_to_dense as gpu_sparse_to_dense
 from .gpu.launch import DeviceKernel
 from .gpu.offload import extern
 from .gpu.schedule import schedule
+from .lowering import scheduled_later
 from .scalars import Expr, unravel
 
 _OPAQUE_PATTERN = 8
-_SCHEDULED_LATER = ContextVar("scheduled_later", default=False)
 
 
 def sparse_to_dense(
@@ -54,20 +52,10 @@ def compute(
     return extern(name, inputs, [(shape, plain.dtype)], body)[0]
 
 
-@contextlib.contextmanager
-def scheduling_after_fusion() -> Iterator[None]:
-    """Leave the kernels of operators that are lowered inside without loops, so that they fuse."""
-    token = _SCHEDULED_LATER.set(True)
-    try:
-        yield
-    finally:
-        _SCHEDULED_LATER.reset(token)
-
-
 def with_gpu_loops(builder: relax.BlockBuilder, lowered: relax.Expr) -> relax.Expr:
     """Schedule an operator's kernel now: TVM's own pipeline knows none of our reducers."""
     is_kernel = isinstance(lowered, relax.Call) and lowered.op.name == "relax.call_tir"
-    if is_kernel and not _SCHEDULED_LATER.get():
+    if is_kernel and not scheduled_later.get():
         name = lowered.args[0]
         scheduled = schedule(builder.get()[name]).with_attr("op_pattern", _OPAQUE_PATTERN)
         builder.update_func(name, scheduled)

@@ -1,13 +1,15 @@
 """Commutative reducers: how partial results merge. The built-in ones are rows of one table."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
 from tvm import tirx
 
-from .scalars import PURE, Expr, as_value, dtype_of, highest, is_float, lowest
+from .lowering import scheduled_later
+from .scalars import PURE, Expr, as_value, dtype_of, highest, is_float, lowest, static
 
 # combine(reducer name, field, *accumulators, *values) is one field of a reducer's result. Keeping
 # it opaque until code generation lets a schedule find the reducer and its values after fusion.
@@ -19,8 +21,7 @@ Fields = Sequence[Expr]
 class Reducer:
     """`combine(a, b)` and `identity(*dtypes)` take single values, or tuples for several fields.
 
-    `advance(a, b)` is a cheaper `combine` for when `b` is one element that lies after all of `a`.
-    A schedule passes such a reducer single elements only as its second argument.
+    `advance(a, b)` is a cheaper `combine` for when all of `b` lies after all of `a`.
     """
 
     by_name: dict[str, "Reducer"] = {}  # noqa: RUF012
@@ -57,6 +58,8 @@ class Reducer:
         values = [tvm.tirx.convert(getattr(value, "var", value)) for value in values]
         dtypes = [dtype_of(value) for value in values]
         identity = self.identity(dtypes)
+        if not scheduled_later.get():
+            axes, where = _never_empty(axes, where)
         if where is not None:
             # TVM drops a Reduce's own condition when it makes a PrimFunc.
             pairs = zip(values, identity, strict=True)
@@ -94,6 +97,19 @@ class Reducer:
         return fields
 
 
+def _never_empty(axes: Sequence[Any], where: Expr) -> tuple[list[Any], Expr]:
+    """TVM's own loops store the identity in their first step, so give each one a step."""
+    padded, conditions = [], []
+    for axis in axes:
+        if (static(axis.dom.extent) or 0) <= 0:
+            conditions.append(axis.dom.extent > 0)
+            steps = tvm.ir.Range.from_min_extent(axis.dom.min, tirx.max(axis.dom.extent, 1))
+            axis = tirx.IterVar(steps, axis.var, axis.iter_type)
+        padded.append(axis)
+    conditions += [] if where is None else [where]
+    return padded, tirx.all(*conditions) if conditions else None
+
+
 def parse_combine(call: Expr) -> tuple[Reducer, list[Expr], list[Expr]]:
     """The reducer, accumulators and values of a `COMBINE` call."""
     name, _, *operands = call.args
@@ -110,18 +126,23 @@ tvm.ir.register_op_attr(COMBINE, "TCallEffectKind", PURE)
 tirx.register_intrin_lowering(COMBINE, "default", f=_expand)
 
 
+def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    def combine(a: Expr, b: Expr) -> Expr:
+        # One max or min instruction, which keeps a NaN in `a`. Were the outer choice to give `b`,
+        # LLVM would merge the two and lose that instruction.
+        kept, dtype = tirx.Select(beats(b, a), b, a), dtype_of(a)
+        return (
+            tirx.Select(tirx.isnan(b), tirx.const(math.nan, dtype), kept)
+            if is_float(dtype)
+            else kept
+        )
+
+    return combine
+
+
 def _negated(condition: Expr) -> Expr:
     # TVM would rewrite `not a <= b` as `a > b`, which differs for NaN.
     return condition ^ tirx.const(True)
-
-
-def _extreme(pick: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    def combine(a: Expr, b: Expr) -> Expr:
-        if not is_float(dtype_of(a)):
-            return tirx.Select(pick(a, b), a, b)
-        return tirx.Select(tirx.isnan(a), a, tirx.Select(pick(a, b), a, b))
-
-    return combine
 
 
 def _arg_reducer(name: str, largest: bool, last: bool) -> Reducer:
@@ -142,7 +163,7 @@ def _arg_reducer(name: str, largest: bool, last: bool) -> Reducer:
 
     def identity(_index: str, dtype: str) -> Fields:
         worst = lowest(dtype) if largest else highest(dtype)
-        return 0, float("nan") if is_float(dtype) else worst
+        return 0, math.nan if is_float(dtype) else worst
 
     return Reducer(combine, identity, name, lambda a, b: pick(wins(b[1], a[1], last), a, b))
 

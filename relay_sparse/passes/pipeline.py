@@ -11,6 +11,7 @@ from tvm.relax.backend.cpu_generic import pipeline as stock
 from tvm.target import Target
 
 from ..kernels.cpu.schedule import schedule as schedule_for_cpu
+from ..kernels.lowering import scheduling_after_fusion
 from ..runtime.threads import resolve_threads
 from ..targets import TargetLike, is_gpu, resolve_target
 from . import gpu
@@ -19,6 +20,7 @@ from .fold_constants import fold_constants
 from .order_bindings import order_bindings
 from .origins import KernelReport, LayerChoice, Origins
 from .skip_dense import skip_dense
+from .split_static import split_static
 
 __all__ = ["KernelReport", "LayerChoice", "compile_module", "pipeline"]
 
@@ -41,7 +43,7 @@ def pipeline(
     resolved = resolve_target(target)
 
     def run(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        with resolved:
+        with resolved, scheduling_after_fusion():
             for number, (name, step) in enumerate(_steps(resolved, threads, report).items()):
                 mod = step(mod)
                 if dump_dir is not None:
@@ -98,6 +100,7 @@ def _steps(
         "drop_unused": transform.DeadCodeElimination(),
         "schedule": _each_kernel(gpu.schedule if is_gpu(target) else schedule_for_cpu),
         "plan_memory": _sequence(*stock.dataflow_lower_passes(target)[1:], *finalize(target)),
+        **({} if is_gpu(target) else {"split_static": split_static}),
     }
 
 
@@ -129,7 +132,7 @@ def _evaluate(mod: tvm.IRModule) -> list[tvm.runtime.Tensor]:
     """Run a module of constants here, whatever the target of the build that needs them."""
     host = resolve_target("llvm")
     steps = _steps(host, 1, None)
-    del steps["fold_constants"]
+    del steps["fold_constants"], steps["split_static"]
     with host:
         for step in steps.values():
             mod = step(mod)

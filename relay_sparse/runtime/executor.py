@@ -11,14 +11,22 @@ from tvm.runtime.module import BenchmarkResult
 from tvm.runtime.vm import VirtualMachine
 
 from .arrays import ComplexTensor, checked
-from .manifest import COMPLEX, FORMAT_FUNCTION, Names, TensorSpec
-from .threads import resolve_threads, use_threads
+from .manifest import (
+    COMPLEX,
+    COMPUTE_FUNCTION,
+    FORMAT_FUNCTION,
+    PREPARE_FUNCTION,
+    Names,
+    TensorSpec,
+)
+from .threads import pool, resolve_threads, use_threads
 
 if TYPE_CHECKING:
     from .library import Library
 
 CPU = tvm.cpu().dlpack_device_type()
 _NO_VIEW = (None, None, None)
+_BOUND = "relay_sparse_bound"
 
 
 class Executor:
@@ -41,6 +49,10 @@ class Executor:
         pooled = manifest.static or manifest.device_type != CPU
         self.vm = VirtualMachine(library.runtime_module, device, "pooled" if pooled else "naive")
         self.main = self._entry_point()
+        # A static model's tensors are made once, and a run is then only its kernel calls.
+        self.is_planned = not manifest.states and self._can_plan()
+        self._kernels: Callable[[], None] | None = None
+        self._planned_outputs: list[Tensor] = []
         # The VM holds on to its last result until some other function returns.
         self.release_result = self.vm[FORMAT_FUNCTION]
         # The VM releases the GIL and is not reentrant.
@@ -63,6 +75,17 @@ class Executor:
 
     def _entry_point(self) -> Callable[..., Any]:
         return self.vm["main"]
+
+    def _can_plan(self) -> bool:
+        return bool(self.vm.module.implements_function(COMPUTE_FUNCTION))
+
+    def _plan(self) -> Callable[[], None]:
+        self.require_inputs()
+        result, *tensors = self.vm[PREPARE_FUNCTION](*self.arguments)
+        self._planned_outputs = self._typed(flatten(result))
+        self.vm.save_function(COMPUTE_FUNCTION, _BOUND, *tensors, include_return=False)
+        self._kernels = self.vm[_BOUND]
+        return self._kernels
 
     def set_input(self, slot: int, value: Any) -> None:
         """Copy `value` into the slot's buffer."""
@@ -96,6 +119,7 @@ class Executor:
 
     def _install(self, slot: int, buffer: Tensor, *, borrowed: bool) -> None:
         self.arguments[self._argument_of[slot]] = buffer
+        self._kernels = None
         self._unset.discard(slot)
         (self._borrowed.add if borrowed else self._borrowed.discard)(slot)
         self._views[slot] = _NO_VIEW
@@ -137,28 +161,28 @@ class Executor:
     def run(self, advance_state: bool = True) -> list[Tensor]:
         """Run, and keep the results as `outputs`."""
         with self._lock:
-            if self._unset:
-                self.require_inputs()
+            if self.is_planned:
+                if pool.requested != self.threads:  # A call costs as much as a small kernel.
+                    use_threads(self.threads)
+                (self._kernels or self._plan())()
+                self._outputs = self._planned_outputs
+                return self._outputs
+            self.require_inputs()
             if self._outputs is not None:
                 # Back in the pool, the last outputs' memory serves this run while still in cache.
                 self._outputs = None
                 self.release_result()
-            self._outputs = results = self.compute(advance_state)
-            return results
-
-    def compute(self, advance_state: bool = True) -> list[Tensor]:
-        """Only the run, for a caller that has set every input and has the executor to itself."""
-        use_threads(self.threads)
-        result = self.main(*self.arguments)
-        results = [result] if type(result) is Tensor else flatten(result)
-        if self._spare_states:
+            use_threads(self.threads)
+            results = flatten(self.main(*self.arguments))
             count = len(self.manifest.outputs)
-            if advance_state:
+            if self._spare_states and advance_state:
                 self._advance_states(results[count:])
-            del results[count:]
-        if self._complex:
-            for position in self._complex:
-                results[position] = ComplexTensor(results[position])
+            self._outputs = self._typed(results[:count])
+            return self._outputs
+
+    def _typed(self, results: list[Tensor]) -> list[Tensor]:
+        for position in self._complex:
+            results[position] = ComplexTensor(results[position])
         return results
 
     def _advance_states(self, states: list[Tensor]) -> None:
@@ -198,6 +222,9 @@ class Executor:
         return evaluate
 
     def _time(self, device: Device, options: dict[str, Any]) -> BenchmarkResult:
+        if self.is_planned:
+            self._kernels = self._kernels or self._plan()
+            return self.vm.module.time_evaluator(_BOUND, device, **options)()
         return self.vm.module.time_evaluator("main", device, **options)(*self.arguments)
 
 
@@ -213,6 +240,9 @@ class RemoteExecutor(Executor):
             return vm.get_outputs("main")
 
         return main
+
+    def _can_plan(self) -> bool:
+        return False
 
     def _time(self, device: Device, options: dict[str, Any]) -> BenchmarkResult:
         self.vm.set_input("main", *self.arguments)

@@ -68,8 +68,9 @@ class GraphModule:
         if inputs:
             self._assign(self.module.set_input, None, None, inputs)
         self.module.run()
-        for position, destination in self._destinations.items():
-            self.get_output(position, destination)
+        if self._destinations:
+            for position, destination in self._destinations.items():
+                self.get_output(position, destination)
 
     def get_output(self, index: int | str, out: Tensor | None = None) -> Tensor:
         """An output of the latest run, in the executor's memory. `.numpy()` or `out` copies it."""

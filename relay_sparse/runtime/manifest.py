@@ -11,6 +11,8 @@ from ..errors import InvalidModelError
 FORMAT = 1
 # Two functions of every library, beside `main`: one returns FORMAT, the other the manifest's JSON.
 FORMAT_FUNCTION = "relay_sparse_format"
+PREPARE_FUNCTION = "relay_sparse_prepare"
+COMPUTE_FUNCTION = "relay_sparse_compute"
 MANIFEST_FUNCTION = "relay_sparse_manifest"
 
 # TVM has no complex numbers, so `main` takes and returns their bits as integers.

@@ -1,7 +1,5 @@
 """A compiled model as a function from NumPy arrays to NumPy arrays."""
 
-import ctypes
-import math
 from collections.abc import Mapping
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -13,10 +11,6 @@ from .executor import Executor
 from .library import Library
 from .manifest import Names
 
-# Above this, reusing the last result's memory saves more than the call that frees it costs.
-_SMALL_ELEMENTS = 4096
-_MOST_WINDOWS = 64
-
 
 class Outputs(dict[str, np.ndarray]):
     """Arrays by tensor name, in the model's order. A position or signature name also finds one."""
@@ -26,6 +20,28 @@ class Outputs(dict[str, np.ndarray]):
 
     def __missing__(self, key: int | str) -> np.ndarray:
         return self[self.names.keys[self.names.position(key)]]
+
+
+class _Instance:
+    """An executor, with NumPy's views of its outputs if those stay in place from run to run."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self.results: list[Tensor] | None = None
+        self.views: list[tuple[str, np.ndarray]] = []
+        self._viewable = all(map(executor.can_view, executor.manifest.outputs))
+
+    def read(self, results: list[Tensor], outputs: Outputs) -> Outputs:
+        """Always a copy: a result may be a view of an input buffer or of a weight."""
+        named = zip(outputs.names.keys, results, strict=True)
+        if not self._viewable:
+            outputs.update((key, tensor.numpy()) for key, tensor in named)
+            return outputs
+        views = [(key, np.from_dlpack(tensor)) for key, tensor in named]
+        if self.executor.is_planned:
+            self.results, self.views = results, views
+        outputs.update((key, view.copy()) for key, view in views)
+        return outputs
 
 
 class CompiledModel:
@@ -42,24 +58,15 @@ class CompiledModel:
         self.output_names = first.output_names
         self.device = first.device
         self.threads = first.threads
-        self._viewable = all(first.can_view(spec) for spec in self.outputs)
-        self._has_small_outputs = all(
-            spec.static_shape is not None and 0 < math.prod(spec.static_shape) <= _SMALL_ELEMENTS
-            for spec in self.outputs
-        )
-        # Per output: its key, and NumPy's view of each address that the VM has left it at.
-        self._windows: list[tuple[str, dict[int, np.ndarray]]] = [
-            (key, {}) for key in self.output_names.keys
-        ]
         # The keywords of the last call that used only keywords, in the order of the inputs.
         self._keywords: tuple[str, ...] = ()
         # Each concurrent call takes an executor of its own, unless calls share the model's state.
         self._is_stateful = bool(library.manifest.states)
-        self._idle: SimpleQueue[Executor] = SimpleQueue()
-        self._idle.put(first)
+        self._idle: SimpleQueue[_Instance] = SimpleQueue()
+        self._idle.put(_Instance(first))
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Outputs:
-        # For a small model this method is most of the time. Hence the shortcuts, and the counters
+        # For a small model this method is most of the time. Hence the shortcuts, and the counter
         # in place of enumerate, which costs as much as a small kernel.
         ordered: Any = arrays
         if named and not arrays and len(named) == len(keywords := self._keywords):
@@ -72,28 +79,23 @@ class CompiledModel:
         elif named or len(arrays) != len(self.inputs) or (arrays and _is_mapping(arrays[0])):
             ordered = self._order(arrays, named)
         try:
-            executor = self._idle.get(self._is_stateful)
+            instance = self._idle.get(self._is_stateful)
         except Empty:
-            executor = self.library.instantiate(self.device, self.threads)
+            instance = _Instance(self.library.instantiate(self.device, self.threads))
         try:
-            position = 0
+            executor, position = instance.executor, 0
             for array in ordered:
                 executor.set_input(position, array)
                 position += 1  # noqa: SIM113
-            outputs = Outputs()
+            results, outputs = executor.run(), Outputs()
             outputs.names = self.output_names
-            position = 0
-            # Always a copy: a result may be a view of an input buffer or of a weight.
-            for tensor in executor.compute():
-                key, windows = self._windows[position]
-                window = windows.get(tensor.data_ptr()) if windows else None
-                outputs[key] = self._read(tensor, windows) if window is None else window.copy()
-                position += 1  # noqa: SIM113
-            if not self._has_small_outputs:
-                executor.release_result()
+            if results is not instance.results:
+                return instance.read(results, outputs)
+            for key, view in instance.views:
+                outputs[key] = view.copy()
             return outputs
         finally:
-            self._idle.put(executor)
+            self._idle.put(instance)
 
     def _order(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         ordered = order_arguments(self.input_names, arrays, named)
@@ -101,25 +103,14 @@ class CompiledModel:
             self._keywords = tuple(sorted(named, key=self.input_names.position))
         return ordered
 
-    def _read(self, tensor: Tensor, windows: dict[int, np.ndarray]) -> np.ndarray:
-        if not self._viewable:
-            return tensor.numpy()
-        view = np.from_dlpack(tensor)
-        if self._has_small_outputs and len(windows) < _MOST_WINDOWS:
-            # It owns nothing, so the block returns to the pool. It is read only while this output,
-            # whose shape is fixed, is at this address again.
-            memory = (ctypes.c_byte * view.nbytes).from_address(tensor.data_ptr())
-            windows[tensor.data_ptr()] = np.ndarray(view.shape, view.dtype, memoryview(memory))
-        return view.copy()
-
     def reset_state(self) -> None:
         """Return a recurrent model's state to what it was before the first call."""
         if self._is_stateful:
-            executor = self._idle.get()
+            instance = self._idle.get()
             try:
-                executor.reset_state()
+                instance.executor.reset_state()
             finally:
-                self._idle.put(executor)
+                self._idle.put(instance)
 
 
 def _is_mapping(value: Any) -> bool:

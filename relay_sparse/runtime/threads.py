@@ -21,7 +21,7 @@ class _Pool(threading.local):
     orphaned = False
 
 
-_pool = _Pool()
+pool = _Pool()
 
 
 def resolve_threads(threads: int | None) -> int:
@@ -44,21 +44,21 @@ def resolve_threads(threads: int | None) -> int:
 
 def use_threads(threads: int) -> None:
     """Make kernels called from this Python thread use `threads` threads."""
-    if _pool.requested == threads:
+    if pool.requested == threads:
         return
     # The pool gets one worker per listed core when it is made and never grows, so list them all.
     cores = sorted(os.sched_getaffinity(0))
     listed = itertools.islice(itertools.cycle(cores), max(threads, len(cores)))
     tvm.get_global_func("runtime.config_threadpool")(
-        _SHARE_ALL_CORES, 1 if _pool.orphaned else threads, [str(core) for core in listed]
+        _SHARE_ALL_CORES, 1 if pool.orphaned else threads, [str(core) for core in listed]
     )
-    _pool.requested = threads
+    pool.requested = threads
 
 
 def _forget_workers() -> None:
     # A forked child inherits the pool without its workers, and would wait for them for ever.
-    _pool.orphaned = _pool.orphaned or _pool.requested > 0
-    _pool.requested = 0
+    pool.orphaned = pool.orphaned or pool.requested > 0
+    pool.requested = 0
 
 
 os.register_at_fork(after_in_child=_forget_workers)

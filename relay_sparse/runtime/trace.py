@@ -47,7 +47,7 @@ def traced(
                 observe(KernelCall(str(name), arguments, inputs, outputs))
         return _PROCEED
 
-    main = executor.main
+    main, is_planned, executor.is_planned = executor.main, executor.is_planned, False
     if executor.vm.module.implements_function(UNCAPTURED_FUNCTION):
         executor.main = executor.vm[UNCAPTURED_FUNCTION]
     executor.vm.set_instrument(instrument)
@@ -58,7 +58,7 @@ def traced(
             error.add_note(f"in kernel {running}")
         raise
     finally:
-        executor.main = main
+        executor.main, executor.is_planned = main, is_planned
         # An instrument cannot be removed, only replaced; this one holds nothing alive.
         executor.vm.set_instrument(_proceed)
 

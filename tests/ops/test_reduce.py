@@ -143,6 +143,15 @@ def test_empty_inputs(symbolic):
     assert nothing.shape == (0,)
 
 
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_empty_inputs_under_plain_tvm(symbolic):
+    array = np.zeros((3, 0), np.float32)
+    x = variable_for(array, symbolic=symbolic)
+    mod = tvm.IRModule({"main": relay.Function([x], relay.prod(x, 1))})
+    main = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())["main"]
+    assert_same(main(tvm.runtime.tensor(array)).numpy(), np.ones(3, np.float32))
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("length", [3, 21, 300])
 def test_nan_and_infinities(target, axis, length):
@@ -291,7 +300,8 @@ def test_a_faulty_combiner_is_reported_when_it_is_used():
 def run_te(inputs, outputs, arrays, shapes):
     function = tvm.compile(te.create_prim_func([*inputs, *outputs]), "llvm")
     results = [
-        tvm.runtime.empty(shape, str(out.dtype)) for shape, out in zip(shapes, outputs, strict=True)
+        tvm.runtime.tensor(np.full(shape, 77, str(out.dtype)))
+        for shape, out in zip(shapes, outputs, strict=True)
     ]
     function(*map(tvm.runtime.tensor, arrays), *results)
     return [result.numpy() for result in results]

@@ -14,8 +14,8 @@ from .tiles import sparse_row
 _STRIP_VECTORS = (8, 4, 2, 1)
 # Packing a strip of the dense side pays once each of its rows is used about this often.
 _PACK_REUSE = 2
-# Rows are validated in runs, whose indices are then still in cache for the product.
-_ROW_RUN = 32
+# Rows are validated in runs of about this many entries, which the run before has prefetched.
+_RUN_ENTRIES = 2048
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,10 @@ def emit_product(
     depth, columns = operands.depth, operands.columns
 
     def times_vector(first: Expr, stop: Expr) -> None:
-        with k.loop(ceil_div(stop - first, _ROW_RUN)) as run:
-            start = k.let(first + run * _ROW_RUN)
-            end = k.let(smaller(start + _ROW_RUN, stop))
+        length = k.let(matrix.indptr.size * _RUN_ENTRIES // (matrix.indices.size + 1) + 1)
+        with k.loop(ceil_div(stop - first, length)) as run:
+            start = k.let(first + run * length)
+            end = k.let(smaller(start + length, stop))
             with k.checked(rows_are_valid(k, matrix, start, end, depth), MALFORMED):
                 operands.each_row(start, end, lambda *row: _dot(operands, *row))
 
@@ -128,6 +129,9 @@ def _dot(operands: _Operands, row: Expr, block_row: Expr, within: Expr) -> None:
         chains = [k.cell(splat(tirx.const(0, dense.dtype), lanes)) for _ in range(2)]
         rounds = k.let((stop - start) // (2 * entries))
         with k.loop(rounds) as number:
+            if entries > 1:
+                for array in (matrix.indices, matrix.data):
+                    array.prefetch(start + number * 2 * entries + 2 * _RUN_ENTRIES)
             for chain, cell in enumerate(chains):
                 cell.value += products(start + (number * 2 + chain) * entries)
         total.value += _sum_of_lanes(k, chains[0].value + chains[1].value, lanes)

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
+import tvm
 from tvm import tirx
 
 from ..builder import Cell, Kernel
@@ -18,6 +19,7 @@ from ..scalars import (
     ceil_div,
     dtype_of,
     estimate,
+    find_all,
     floor_power_of_two,
     item_bytes,
     lane_numbers,
@@ -33,6 +35,7 @@ from ..scalars import (
 from ..stages import Axis, Stage
 from .elementwise import Binding, each_tile
 from .isa import current_isa
+from .tiles import transposed
 from .vectors import along, lanewise
 
 Fields = Sequence[Expr]
@@ -40,11 +43,12 @@ Fields = Sequence[Expr]
 Ranges = dict[Expr, tuple[Expr, Expr]]
 
 # A float sum adds at most about 32 terms in a row: within a leaf, then leaves within a part.
-_CHAINS = 4
+_REGISTERS_PER_CHAIN = 4
 _LEAF_STEPS = 32
 _PART_ELEMENTS = 1 << 15
 _SHORT_ROW_VECTORS = 16
 _ROWS_FOLDED_TOGETHER = 8
+_TRANSPOSED_LENGTH = 48
 _ROWS_PER_PASS = 8
 _COLUMN_TILE = 2048
 _MAX_PARTS = 64
@@ -57,6 +61,9 @@ def emit_reduction(k: Kernel, stage: Stage) -> None:
     emit = _along_lanes if contiguous else _across_outputs
     longest = max(stage.reduce, key=lambda axis: estimate(axis.extent))
     chunk = _chunk(stage, longest, contiguous)
+    if chunk is None and contiguous and _suits_transposing(stage):
+        _transposing(k, stage)
+        return
     if chunk is None:
         emit(k, stage, {}, stage.reducer.advance)  # type: ignore[union-attr]
         return
@@ -190,6 +197,48 @@ def _along_lanes(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[..., Fi
     each_tile(k, stage.spatial, rows, _work(stage, ranges), task)
 
 
+def _suits_transposing(stage: Stage) -> bool:
+    """Folding the lanes of several fields costs more than turning a few squares."""
+    length, rows = static(stage.reduce[0].extent), static(stage.spatial[-1].extent) or 0
+    is_short = len(stage.reduce) == 1 and length is not None and length <= _TRANSPOSED_LENGTH
+    return is_short and len(stage.values) > 1 and rows >= current_isa().lanes
+
+
+def _transposing(k: Kernel, stage: Stage) -> None:
+    """Each lane reduces one short row, whose elements come from transposed squares."""
+    (inner,), last, reducer = stage.reduce, stage.spatial[-1], stage.reducer
+    assert reducer is not None
+    lanes, length = min(current_isa().lanes, floor_power_of_two(inner.extent)), inner.extent
+
+    def columns(value: Expr, binding: Binding, top: Expr, left: int) -> list[Expr]:
+        """`value` down the rows, for each step of a square."""
+        is_read = bool(find_all(value, tvm.ir.TensorLoad))
+        vector = along(value, (inner if is_read else last).var, lanes)
+        corners = [(top + i, left) if is_read else (top, left + i) for i in range(lanes)]
+        vectors = [
+            substitute(vector, binding | {last.var: as_index(row), inner.var: as_index(step)})
+            for row, step in corners
+        ]
+        return transposed(k, vectors) if is_read else vectors
+
+    def group(binding: Binding, first: Expr, _stop: Expr) -> None:
+        top = k.let(smaller(first, last.extent - lanes))
+        here = binding | {last.var: as_index(top)}
+        total = _Accumulator(
+            k, _bound(k, [along(x, last.var, lanes) for x in stage.identity], here)
+        )
+        steps: list[Fields] = []
+        for start in range(0, length, lanes):
+            left = min(start, length - lanes)
+            square = [columns(value, binding, top, left) for value in stage.values]
+            steps += map(k.hold, list(zip(*square, strict=True))[start - left :])
+        total.absorb(reducer.advance, _tree(k, functools.partial(lanewise, reducer.advance), steps))
+        for output, field in zip(stage.outputs, total.fields, strict=True):
+            output[substitute(stage.position, here)] = field
+
+    each_tile(k, stage.spatial, lanes, product(stage.extents), group)
+
+
 def _work(stage: Stage, ranges: Ranges) -> Expr:
     return product(stage.extents[1:] if ranges else stage.extents)
 
@@ -215,18 +264,19 @@ def _reduce_row(
             return _bound(k, vectors, {**binding, inner.var: as_index(index)})
 
         start, stop = _range(k, inner, ranges, binding)
-        stride = _CHAINS * lanes
+        count = max(2, current_isa().registers // _REGISTERS_PER_CHAIN)
+        stride = count * lanes
         steps = 0 if is_short or lanes == 1 else k.let((stop - start) // stride)
         if static(steps) != 0:
             leaf_steps = _PART_ELEMENTS if reducer.is_ordered else _LEAF_STEPS
             with k.loop(ceil_div(steps, leaf_steps)) as leaf:
-                chains = [_Accumulator(k, identity) for _ in range(_CHAINS)]
+                chains = [_Accumulator(k, identity) for _ in range(count)]
                 with k.loop(leaf * leaf_steps, smaller((leaf + 1) * leaf_steps, steps)) as index:
                     for number, chain in enumerate(chains):
                         chain.absorb(step, at(start + index * stride + number * lanes))
                 merge = functools.partial(lanewise, reducer.combine)
                 total.absorb(reducer.combine, _tree(k, merge, [chain.fields for chain in chains]))
-        with k.loop(steps * _CHAINS, (stop - start) // lanes) as index:
+        with k.loop(steps * count, (stop - start) // lanes) as index:
             total.absorb(step, at(start + index * lanes))
         left = (stop - start) % lanes
         if static(left) != 0:
@@ -265,8 +315,7 @@ def _fold_lanes(k: Kernel, stage: Stage, rows: Sequence[Fields], lanes: int) -> 
 
 def _across_outputs(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[..., Fields]) -> None:
     """Accumulate in the output, several rows per pass; LLVM vectorises the loop over columns."""
-    reducer, inner, last = stage.reducer, stage.reduce[-1], stage.spatial[-1]
-    assert reducer is not None
+    inner, last = stage.reduce[-1], stage.spatial[-1]
 
     def tile(binding: Binding, first: Expr, stop: Expr) -> None:
         def sweep(binding: Binding, rows: Sequence[Expr], is_first: bool = False) -> None:
@@ -281,10 +330,8 @@ def _across_outputs(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[...,
                 terms: list[Fields] = [
                     _bound(k, stage.values, {**here, inner.var: as_index(row)}) for row in rows
                 ]
-                if terms and not reducer.is_ordered:
-                    terms = [_tree(k, reducer.combine, terms)]
-                for term in terms:
-                    total = k.hold(step(total, term))
+                if terms:
+                    total = k.hold(step(total, _tree(k, step, terms)))
                 for output, field in zip(stage.outputs, total, strict=True):
                     output[position] = field
 

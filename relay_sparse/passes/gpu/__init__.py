@@ -8,7 +8,6 @@ from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline as stock
 from tvm.target import Target
 
-from ...kernels import dispatch
 from ...kernels.gpu.schedule import schedule
 from ...runtime.cuda import precise_math
 from ..origins import Origins
@@ -19,12 +18,7 @@ __all__ = ["build", "finalize_passes", "layer_steps", "schedule"]
 
 
 def layer_steps(origins: Origins) -> dict[str, Callable[[tvm.IRModule], tvm.IRModule]]:
-    return {"layers": lambda mod: lower_layers(mod, origins), "legalize_unscheduled": _legalize}
-
-
-def _legalize(mod: tvm.IRModule) -> tvm.IRModule:
-    with dispatch.scheduling_after_fusion():
-        return relax.transform.LegalizeOps()(mod)
+    return {"layers": lambda mod: lower_layers(mod, origins)}
 
 
 def finalize_passes(target: Target) -> list[tvm.transform.Pass]:
