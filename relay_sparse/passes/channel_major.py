@@ -8,10 +8,10 @@ from tvm import relax
 from ..kernels.builder import Array, Kernel
 from ..kernels.cpu.arithmetic import arithmetic_of
 from ..kernels.cpu.constants import Constants
-from ..kernels.cpu.planar import block as blocks
-from ..kernels.cpu.planar import convert, resample, winograd
-from ..kernels.cpu.planar.block import Block, Body
+from ..kernels.cpu.planar import convert, resample, single, winograd
+from ..kernels.cpu.planar.block import Block, banded_kernel
 from ..kernels.cpu.planar.layout import Planes, View, input_planes, output_planes
+from ..kernels.cpu.planar.plan import Body, Plan
 from ..kernels.layers import Kind, Layer, Var
 from ..kernels.scalars import Expr, as_index
 from .calls import call_kernel
@@ -20,8 +20,8 @@ from .graph import Replacement, dtype_name
 from .origins import Origins
 
 _UNWEIGHTED: dict[Kind, Callable[[Layer, Constants], Body]] = {
-    Kind.DEPTHWISE: blocks.window_kernel,
-    Kind.MAX_POOL: blocks.window_kernel,
+    Kind.DEPTHWISE: single.window_kernel,
+    Kind.MAX_POOL: single.window_kernel,
     Kind.ELEMENTWISE: resample.elementwise_kernel,
     Kind.RESIZE: resample.resize_kernel,
     Kind.DEPTH_TO_SPACE: resample.depth_to_space_kernel,
@@ -31,8 +31,8 @@ _UNWEIGHTED: dict[Kind, Callable[[Layer, Constants], Body]] = {
 class Regions:
     """Keeps each tensor's channel-major twin, so that neighbouring blocks need no conversion."""
 
-    def __init__(self, origins: Origins, is_sparse: blocks.IsSparse) -> None:
-        self._origins, self._is_sparse = origins, is_sparse
+    def __init__(self, origins: Origins, plan: Plan) -> None:
+        self._origins, self._plan = origins, plan
         self._twins: dict[Var, tuple[Var, Planes]] = {}
 
     def lower(self, sequence: Sequence[tuple[Block, int | None]]) -> Replacement:
@@ -143,15 +143,15 @@ class Regions:
 
     def _kernel(self, block: Block, rows: int | None, constants: Constants) -> tuple[str, Body]:
         def label(layer: Layer) -> str:
-            return "sparse_" * self._is_sparse(layer) + layer.kind.name.lower()
+            return "sparse_" * self._plan.is_sparse(layer) + layer.kind.name.lower()
 
         layer, name = block.window, "_".join(map(label, block.layers))
-        if layer.kind == Kind.CONV and not self._is_sparse(layer) and winograd.suits(layer):
+        if layer.kind == Kind.CONV and not self._plan.is_sparse(layer) and winograd.suits(layer):
             return "winograd_conv", winograd.winograd_kernel(layer, constants)
         if rows:
-            return name, blocks.banded_kernel(block, rows, constants, self._is_sparse)
+            return name, banded_kernel(block, rows, constants, self._plan)
         if layer.kind in _UNWEIGHTED:
             return name, _UNWEIGHTED[layer.kind](layer, constants)
         if layer.window.is_pointwise:
-            return name, blocks.pointwise_kernel(layer, constants, self._is_sparse)
-        return name, blocks.unfolded_kernel(block, constants, self._is_sparse)
+            return name, single.pointwise_kernel(layer, constants, self._plan)
+        return name, single.unfolded_kernel(block, constants, self._plan)

@@ -16,6 +16,7 @@ from ..kernels.cpu.isa import current_isa
 from ..kernels.cpu.planar import resample, window
 from ..kernels.cpu.planar.block import Block
 from ..kernels.cpu.planar.layout import input_planes, output_planes
+from ..kernels.cpu.planar.plan import Plan
 from ..kernels.layers import Image, Kind, Layer, Var, Window
 from ..kernels.scalars import estimate, round_up, static
 from . import row_major
@@ -38,9 +39,9 @@ def lower_layers(mod: tvm.IRModule, origins: Origins, threads: int) -> tvm.IRMod
 class _Planner:
     def __init__(self, graph: Graph, origins: Origins, threads: int) -> None:
         self.graph, self.origins, self.threads = graph, origins, threads
-        self.sparse: set[Var] = set()  # by anchor
+        self.decided = Plan(threads)
         self.private: set[Var] = set()  # results that exist only channel-major
-        self.regions = Regions(origins, lambda layer: layer.anchor in self.sparse)
+        self.regions = Regions(origins, self.decided)
 
     def plan(self) -> dict[Var, Replacement]:
         layers = self._resize_last(find_layers(self.graph))
@@ -53,7 +54,7 @@ class _Planner:
         planar: dict[Var, Layer] = {}
         for layer in layers:
             if layer.kind in (Kind.CONV, Kind.MATMUL) and self._choose_sparse(layer):
-                self.sparse.add(layer.anchor)
+                self.decided.sparse.add(layer.anchor)
             follows = any(
                 var in planar and planar[var].kind != Kind.GLOBAL_MEAN
                 for var in (layer.source, *layer.operands)
@@ -61,13 +62,15 @@ class _Planner:
             if self._runs_channel_major(layer, follows, layer.result in windowed):
                 planar[layer.result] = _lying_down(layer)
             elif row_major.takes(layer):
-                replacements |= row_major.lower(layer, layer.anchor in self.sparse)
+                replacements |= row_major.lower(layer, self.decided.is_sparse(layer))
             elif layer.anchor in self.origins.choices:
                 self.origins.choose(
                     layer.anchor, "dense", "no tuned kernel has this shape", layer.density
                 )
         blocks = {block.layers[-1].result: (block, rows) for block, rows in self._group(planar)}
-        for result, (block, _) in blocks.items():
+        for result, (block, rows) in blocks.items():
+            if rows is None and block.window.kind == Kind.DEPTHWISE and self.threads > 1:
+                self.decided.by_plane.update((block.window.source, result))
             source = block.layers[0].source
             needed = [source, result] if source in self.private else [result]
             replacements[result] = self.regions.lower([blocks[var] for var in needed])
@@ -100,7 +103,7 @@ class _Planner:
             return False
         if layer.result in self.private:
             return True
-        is_sparse = layer.anchor in self.sparse and layer.output.pixels >= _MIN_SPARSE_ROWS
+        is_sparse = self.decided.is_sparse(layer) and layer.output.pixels >= _MIN_SPARSE_ROWS
         if _gives_sums(layer):
             return False
         if layer.kind == Kind.MATMUL:

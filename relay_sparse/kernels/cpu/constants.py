@@ -41,3 +41,6 @@ class Table:
         return words if dtype == "int32" else tirx.reinterpret(vector_dtype(dtype, lanes), words)
 
     __getitem__ = load
+
+    def prefetch(self, position: Expr) -> None:
+        self._constants.array.prefetch(position + self._start)

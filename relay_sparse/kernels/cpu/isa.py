@@ -23,7 +23,6 @@ class Isa:
     gather_below: float  # the same with one column, where each nonzero is a scalar load
     multiplies_pairs: bool  # whether one instruction multiplies and adds pairs of int16
     multiplies_quads: bool = False  # the same for four bytes
-    predicates: bool = False  # whether a multiply-add can leave out lanes at no cost
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
@@ -40,9 +39,7 @@ AVX2 = Isa(
     multiplies_pairs=True,
 )
 _ROOMY = replace(AVX2, registers=32, tiles={1: (6, 4), 2: (6, 4), 4: (8, 3)}, row_tile=(6, 4))
-AVX512 = replace(
-    _ROOMY, name="avx512", lanes=16, sparse_vectors=8, predicates=True, l2_bytes=1 << 20
-)
+AVX512 = replace(_ROOMY, name="avx512", lanes=16, sparse_vectors=8)
 NEON = replace(
     _ROOMY,
     name="neon",

@@ -3,12 +3,11 @@
 A large block runs depth-first, a band of rows at a time, so that its inner tensors stay in cache.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...builder import Array, Kernel
-from ...layers import Image, Kind, Layer, Var
+from ...builder import Kernel
+from ...layers import Image, Kind, Layer
 from ...scalars import Expr, ceil_div, larger, round_up, smaller
 from ..arithmetic import arithmetic_of
 from ..constants import Constants
@@ -21,100 +20,14 @@ from .layout import (
     input_planes,
     output_planes,
     pitch_for,
+    stacked_rows,
     window_lanes,
 )
-from .pointwise import DensePointwise, Pointwise, SparsePointwise, weight_words
+from .plan import Body, Plan, Tensors, work_of
 from .window import Depthwise, Unfold
 
-Tensors = Mapping[Var, View | Array]
-# body(kernel, source, output, the tensors that steps read)
-Body = Callable[[Kernel, View, View, Tensors], None]
-IsSparse = Callable[[Layer], bool]
-
 # Fewer pixels than this in a band, and its weights are read again for too little work.
-_MIN_BAND_PIXELS = 96
-_WORK_PER_VISIT = 8  # multiply-adds that cost as much as one element visit
-
-
-def _pointwise(
-    layer: Layer, constants: Constants, pixels: int, source_pitch: int, is_sparse: IsSparse
-) -> Pointwise:
-    if is_sparse(layer):
-        return SparsePointwise(layer, constants, pixels, weight_words(layer), source_pitch)
-    return DensePointwise(layer, constants, pixels, weight_words(layer))
-
-
-def work_of(batch: Expr, *layers: Layer) -> Expr:
-    def products(layer: Layer) -> int:
-        return layer.output.channels * (
-            layer.window.taps if layer.weights is None else layer.weights.shape[1]
-        )
-
-    return batch * (
-        sum(layer.output.pixels * products(layer) for layer in layers) // _WORK_PER_VISIT
-    )
-
-
-@contextmanager
-def each_share(
-    k: Kernel, first: Expr, stop: Expr, tiles: int
-) -> Iterator[tuple[Expr, tuple[Expr, Expr]]]:
-    """Walk a run of (task, tile) pairs: each task, with the range of its tiles in the run."""
-    with k.loop(first // tiles, ceil_div(stop, tiles)) as task:
-        start, end = (k.let(smaller(larger(x - task * tiles, 0), tiles)) for x in (first, stop))
-        yield task, (start, end)
-
-
-def pointwise_kernel(layer: Layer, constants: Constants, is_sparse: IsSparse) -> Body:
-    product = _pointwise(
-        layer, constants, layer.output.pixels, input_planes(layer).pitch, is_sparse
-    )
-
-    def body(k: Kernel, source: View, out: View, tensors: Tensors) -> None:
-        _shared_product(k, product, source, out, tensors)
-
-    return body
-
-
-def _shared_product(
-    k: Kernel, product: Pointwise, source: View, out: View, tensors: Tensors
-) -> None:
-    """Threads take runs of (strip, tile) pairs: whole strips if there are many, else channels."""
-    tiles, strips, layer = product.tiles, product.strips, product.layer
-
-    def run(first: Expr, stop: Expr) -> None:
-        with each_share(k, first, stop, tiles) as (number, share):
-            image = k.let(number // strips)
-            to = Destination(out.of_image(image), image, tensors)
-            product.cover(
-                k,
-                k.let(number % strips),
-                product.vectors * product.lanes,
-                lambda pixels: product.strip(k, source.of_image(image), to, pixels, *share),
-            )
-
-    k.threaded(source.batch * strips * tiles, work_of(source.batch, layer), run)
-
-
-def _shared_window(
-    k: Kernel, window: Depthwise | Unfold, source: View, out: View, tensors: Tensors
-) -> None:
-    layer = window.layer
-
-    def plane(number: Expr) -> None:
-        image = k.let(number // window.planes)
-        to = Destination(out.of_image(image), image, tensors)
-        window.rows(
-            k, source.of_image(image), to, k.let(number % window.planes), 0, layer.output.height
-        )
-
-    tasks = source.batch * window.planes
-    k.each(tasks, tasks * layer.output.pixels * layer.window.taps // 4, plane)
-
-
-def window_kernel(layer: Layer, constants: Constants) -> Body:
-    window = Depthwise(layer, constants)
-    return lambda k, source, out, tensors: _shared_window(k, window, source, out, tensors)
+_MIN_BAND_PIXELS = 64
 
 
 @dataclass(frozen=True)
@@ -154,8 +67,10 @@ class Block:
             short_tiles = 0.3 / rows * (layer.kind != Kind.CONV)
             return repeated * (1 + short_tiles + 8 / pixels + 0.1 * held + 0.3 * max(held - 0.6, 0))
 
-        if out.width < window_lanes(out.width):
-            return None  # Such rows are stored past their end, into another band.
+        # A row narrower than a vector is stored past its end, so only into a band's own planes.
+        is_narrow = out.width < window_lanes(out.width)
+        if is_narrow and (stacked_rows(out)[0] > 1 or not self.project or self.expand):
+            return None
         options = [
             rows
             for rows in range(1, out.height + 1)
@@ -165,30 +80,13 @@ class Block:
         return min(options, key=cost, default=None)
 
 
-def unfolded_kernel(block: Block, constants: Constants, is_sparse: IsSparse) -> Body:
-    """A general convolution too small for bands."""
-    layer, middle = block.window, block.middle
-    unfold = Unfold(layer, constants)
-    product = _pointwise(layer, constants, layer.output.pixels, middle.pitch, is_sparse)
-
-    def body(k: Kernel, source: View, out: View, tensors: Tensors) -> None:
-        planes = middle.with_batch(source.batch)
-        taps = View(k.scratch([planes.size], planes.arithmetic.dtype, "taps"), planes)
-        _shared_window(k, unfold, source, taps, tensors)
-        _shared_product(k, product, taps, out, tensors)
-
-    return body
-
-
-def banded_kernel(block: Block, rows: int, constants: Constants, is_sparse: IsSparse) -> Body:
+def banded_kernel(block: Block, rows: int, constants: Constants, plan: Plan) -> Body:
     layer, image = block.window, block.window.output
     window = (Unfold if layer.kind == Kind.CONV else Depthwise)(layer, constants)
     bands, pixels = ceil_div(image.height, rows), rows * image.width
-    middle = replace(block.middle, pitch=pitch_for(pixels))
-    expand = block.expand and _Expansion(block.expand, layer, rows, constants, is_sparse)
-    project = block.project and _pointwise(
-        block.project, constants, pixels, middle.pitch, is_sparse
-    )
+    middle = replace(block.middle, pitch=pitch_for(pixels + max(0, window.lanes - image.width)))
+    expand = block.expand and _Expansion(block.expand, layer, rows, constants, plan)
+    project = block.project and plan.product(block.project, constants, pixels, middle.pitch)
 
     def body(k: Kernel, source: View, out: View, tensors: Tensors) -> None:
         def run(first: Expr, stop: Expr) -> None:
@@ -237,12 +135,12 @@ class _Expansion:
     """
 
     def __init__(
-        self, layer: Layer, reader: Layer, rows: int, constants: Constants, is_sparse: IsSparse
+        self, layer: Layer, reader: Layer, rows: int, constants: Constants, plan: Plan
     ) -> None:
         self.window, self.rows, self.image = reader.window, rows, layer.output
         live = self.window.span(0, rows) * self.image.width
-        self.product = _pointwise(
-            layer, constants, self.image.pixels, input_planes(layer).pitch, is_sparse
+        self.product = plan.product(
+            layer, constants, self.image.pixels, input_planes(layer).pitch, False
         )
         self.vectors = ceil_div(self.product.vectors, self.product.strips)
         self.planes = replace(

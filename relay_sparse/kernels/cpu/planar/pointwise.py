@@ -6,18 +6,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import scipy.sparse
 
-from ...builder import Cell, Kernel
+from ...builder import Kernel
 from ...layers import Layer
-from ...scalars import Expr, as_index, ceil_div, smaller
+from ...scalars import Expr, ceil_div, smaller
 from ..arithmetic import arithmetic_of
 from ..constants import Constants
 from ..epilogue import Epilogue
 from ..isa import current_isa
-from ..tiles import dense_tile, sparse_row
+from ..tiles import dense_tile
 from .layout import Destination, View
-
-# Splitting the input planes into blocks pays only if a row has this many nonzeros in each.
-_NONZEROS_PER_BLOCK = 12
 
 
 def weight_words(layer: Layer) -> np.ndarray | scipy.sparse.csr_array:
@@ -30,7 +27,7 @@ def weight_words(layer: Layer) -> np.ndarray | scipy.sparse.csr_array:
 
 
 class Pointwise:
-    """A product planned for runs of `pixels`. Its work is `strips` x `tiles` of output planes."""
+    """Products planned for runs of `pixels`. The work is `strips` x `tiles` of output planes."""
 
     tiles: int
     widest: int  # vectors in a strip
@@ -50,8 +47,9 @@ class Pointwise:
         pixels: Sequence[Expr],
         first: Expr,
         stop: Expr,
+        matrix: Expr = 0,
     ) -> None:
-        """Compute tiles `first` to `stop` for the vectors that start at `pixels`."""
+        """Compute tiles `first` to `stop` of one matrix for the vectors that start at `pixels`."""
         raise NotImplementedError
 
     @property
@@ -85,9 +83,9 @@ class Pointwise:
 
 
 class DensePointwise(Pointwise):
-    """`words` may be a stack of matrices, of which `strip` then takes one."""
-
-    def __init__(self, layer: Layer, constants: Constants, pixels: int, words: np.ndarray) -> None:
+    def __init__(
+        self, layer: Layer, constants: Constants, pixels: int, matrices: Sequence[np.ndarray]
+    ) -> None:
         super().__init__(layer, constants, pixels)
         isa, pack = current_isa(), self.arithmetic.pack
         rows, self.widest = isa.tiles[pack]
@@ -95,6 +93,7 @@ class DensePointwise(Pointwise):
             rows = min(rows * self.widest // self.vectors, isa.registers // 2)
         self.tiles = ceil_div(self.planes, rows // pack)
         self.tile_planes = ceil_div(self.planes, self.tiles)
+        words = np.stack(matrices)
         self.depth = words.shape[-1]
         firsts = (
             np.minimum(np.arange(self.tiles) * self.tile_planes, self.planes - self.tile_planes)
@@ -133,84 +132,3 @@ class DensePointwise(Pointwise):
             for p, v in itertools.product(range(self.tile_planes), range(len(pixels))):
                 sums = [row[v].value for row in totals[p * pack : (p + 1) * pack]]
                 to.store(k, self.epilogue, plane + p, pixels[v], sums)
-
-
-class SparsePointwise(Pointwise):
-    """Each nonzero is an (offset of its input plane, weight) pair in one stream.
-
-    The input planes are taken in blocks whose strips fit the L1 cache.
-    """
-
-    def __init__(
-        self, layer: Layer, constants: Constants, pixels: int, words: np.ndarray, source_pitch: int
-    ) -> None:
-        super().__init__(layer, constants, pixels)
-        isa, matrix = current_isa(), scipy.sparse.coo_array(words)
-        self.tiles, self.widest = (
-            self.planes,
-            min(isa.sparse_vectors, isa.registers * 3 // 4 // self.arithmetic.pack),
-        )
-        self.rows, depth = matrix.shape
-        strip_bytes = ceil_div(self.vectors, self.strips) * self.lanes * 4
-        wanted = ceil_div(depth * strip_bytes, isa.l1_bytes * 3 // 4)
-        self.blocks = max(1, min(wanted, matrix.nnz // (self.rows * _NONZEROS_PER_BLOCK)))
-        column = matrix.col.astype(np.int64)
-        group = column * self.blocks // depth * self.rows + matrix.row
-        order = np.lexsort((column, group))
-        self.starts = constants.add(
-            np.searchsorted(group[order], np.arange(self.blocks * self.rows + 1))
-        )
-        offsets = (column[order] * source_pitch).astype(np.int32)
-        self.entries = constants.add(np.stack([offsets, matrix.data[order].view(np.int32)], axis=1))
-
-    def strip(
-        self,
-        k: Kernel,
-        source: View,
-        to: Destination,
-        pixels: Sequence[Expr],
-        first: Expr,
-        stop: Expr,
-    ) -> None:
-        pack, lanes, dtype = self.arithmetic.pack, self.lanes, self.arithmetic.dtype
-        partial = (
-            k.scratch([self.rows, len(pixels) * lanes], dtype, "partial")
-            if self.blocks > 1
-            else None
-        )
-
-        def channel_sums(block: Expr, row: Expr) -> list[Cell]:
-            initial = k.let(self.epilogue.initial(row, lanes))
-            totals = [k.cell(initial) for _ in pixels]
-            if partial:
-                with k.when(block > 0):
-                    for v, total in enumerate(totals):
-                        total.value = partial.load((row, v * lanes), lanes)
-            sparse_row(
-                k,
-                totals,
-                [as_index(self.starts[block * self.rows + row + end]) for end in (0, 1)],
-                lambda entry: [
-                    (
-                        as_index(self.entries[2 * entry]),
-                        self.entries.load(2 * entry + 1, dtype=dtype),
-                    )
-                ],
-                lambda offset, v: source.load(0, pixels[v] + offset, lanes),
-                self.arithmetic.mac,
-            )
-            return totals
-
-        with k.loop(self.blocks) as block, k.loop(first, stop) as plane:
-            channels = [channel_sums(block, plane * pack + part) for part in range(pack)]
-
-            def finish() -> None:
-                for v, sums in enumerate(zip(*channels, strict=True)):
-                    to.store(k, self.epilogue, plane, pixels[v], [total.value for total in sums])
-
-            def carry() -> None:
-                assert partial
-                for part, v in itertools.product(range(pack), range(len(pixels))):
-                    partial[plane * pack + part, v * lanes] = channels[part][v].value
-
-            k.branch(block == self.blocks - 1 if partial else True, finish, carry)

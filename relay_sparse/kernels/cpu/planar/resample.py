@@ -8,31 +8,35 @@ from tvm import te
 from ... import reducers
 from ...builder import Kernel
 from ...layers import Layer
-from ...scalars import Expr, as_index, ceil_div, shuffle, splat
+from ...scalars import Expr, as_index, ceil_div, floor_power_of_two, shuffle, smaller, splat
 from ..constants import Constants
 from ..epilogue import Epilogue
 from ..isa import current_isa
-from .block import Body, Tensors
 from .layout import MARGIN, Destination, Planes, View, window_lanes
+from .plan import Body, Tensors, each_share
 
 _MAX_RESIZE_TILES = 64  # each is a copy of the code
+_SMALL_PIXELS = 256
+
+# row_body(kernel, one image's source, its destination, plane, step)
+_RowBody = Callable[[Kernel, View, Destination, Expr, Expr], None]
 
 
-def _by_plane(layer: Layer, plane_body: Callable[[Kernel, View, Destination, Expr], None]) -> Body:
+def _shared(layer: Layer, steps: int, row_body: _RowBody, is_narrow: bool = False) -> Body:
+    """Threads take runs of the `steps` down a large image, as its neighbours' bands do."""
     image = layer.output
+    by_plane = is_narrow or image.pixels <= _SMALL_PIXELS
 
     def body(k: Kernel, source: View, out: View, tensors: Tensors) -> None:
-        def plane(task: Expr) -> None:
-            number = k.let(task // image.channels)
-            plane_body(
-                k,
-                source.of_image(number),
-                Destination(out.of_image(number), number, tensors),
-                k.let(task % image.channels),
-            )
+        def run(first: Expr, stop: Expr) -> None:
+            with each_share(k, first, stop, tiles) as (number, share):
+                to = Destination(out.of_image(number), number, tensors)
+                planes, rows = (share, (steps,)) if by_plane else ((image.channels,), share)
+                with k.loop(*planes) as plane, k.loop(*rows) as step:
+                    row_body(k, source.of_image(number), to, plane, step)
 
-        tasks = source.batch * image.channels
-        k.each(tasks, tasks * image.pixels, plane)
+        tiles = image.channels if by_plane else steps
+        k.threaded(source.batch * tiles, source.batch * image.channels * image.pixels * 4, run)
 
     return body
 
@@ -40,17 +44,11 @@ def _by_plane(layer: Layer, plane_body: Callable[[Kernel, View, Destination, Exp
 def elementwise_kernel(layer: Layer, constants: Constants) -> Body:
     epilogue, lanes = Epilogue(layer, constants), current_isa().lanes
 
-    def plane_body(k: Kernel, source: View, to: Destination, plane: Expr) -> None:
-        with k.loop(ceil_div(layer.output.pixels, lanes)) as vector:
-            to.store(
-                k,
-                epilogue,
-                plane,
-                vector * lanes,
-                [k.let(source.load(plane, vector * lanes, lanes))],
-            )
+    def vector(k: Kernel, source: View, to: Destination, plane: Expr, number: Expr) -> None:
+        pixel = number * lanes
+        to.store(k, epilogue, plane, pixel, [k.let(source.load(plane, pixel, lanes))])
 
-    return _by_plane(layer, plane_body)
+    return _shared(layer, ceil_div(layer.output.pixels, lanes), vector)
 
 
 def resize_fits(layer: Layer) -> bool:
@@ -79,34 +77,38 @@ def resize_kernel(layer: Layer, constants: Constants) -> Body:
     def blend(a: Expr, b: Expr, weight: Expr) -> Expr:
         return (b - a) * weight + a
 
-    def plane_body(k: Kernel, source: View, to: Destination, plane: Expr) -> None:
-        with k.loop(layer.output.height) as y:
-            starts = [k.let(as_index(row_starts[2 * y + end])) for end in (0, 1)]
-            for number, columns in enumerate(tiles):
-                origin = int(left[columns[0]])
-                reach = lanes if right[columns[-1]] - origin < lanes else 2 * lanes
-                rows = [k.let(source.load(plane, start + origin, reach)) for start in starts]
-                mixed = k.let(blend(rows[0], rows[1], splat(row_weights[y], reach)))
-                a, b = (
-                    k.let(shuffle([mixed], (side[columns] - origin).tolist()))
-                    for side in (left, right)
-                )
-                value = k.let(blend(a, b, column_weights.load(number * lanes, lanes)))
-                to.store(k, epilogue, plane, y * width + int(columns[0]), [value])
+    def row(k: Kernel, source: View, to: Destination, plane: Expr, y: Expr) -> None:
+        starts = [k.let(as_index(row_starts[2 * y + end])) for end in (0, 1)]
+        for number, columns in enumerate(tiles):
+            origin = int(left[columns[0]])
+            reach = lanes if right[columns[-1]] - origin < lanes else 2 * lanes
+            rows = [k.let(source.load(plane, start + origin, reach)) for start in starts]
+            mixed = k.let(blend(rows[0], rows[1], splat(row_weights[y], reach)))
+            a, b = (
+                k.let(shuffle([mixed], (side[columns] - origin).tolist())) for side in (left, right)
+            )
+            value = k.let(blend(a, b, column_weights.load(number * lanes, lanes)))
+            to.store(k, epilogue, plane, y * width + int(columns[0]), [value])
 
-    return _by_plane(layer, plane_body)
+    return _shared(layer, layer.output.height, row, is_narrow=width < lanes)
 
 
 def depth_to_space_kernel(layer: Layer, _constants: Constants) -> Body:
     (tall, wide), before, after = layer.window.size, layer.input, layer.output
+    lanes = min(current_isa().lanes, floor_power_of_two(before.width))
+    interleaved = np.arange(wide * lanes).reshape(wide, lanes).T.ravel().tolist()
 
-    def plane_body(k: Kernel, source: View, to: Destination, plane: Expr) -> None:
-        with k.loop(before.height) as y, k.loop(tall) as dy, k.loop(before.width) as x:
-            for dx in range(wide):
-                value = source.load((dy * wide + dx) * after.channels + plane, y * before.width + x)
-                to.view.store(plane, (y * tall + dy) * after.width + x * wide + dx, value)
+    def row(k: Kernel, source: View, to: Destination, plane: Expr, y: Expr) -> None:
+        with k.loop(tall) as dy, k.loop(ceil_div(before.width, lanes)) as tile:
+            x = k.let(smaller(tile * lanes, before.width - lanes))
+            phases = [
+                source.load((dy * wide + dx) * after.channels + plane, y * before.width + x, lanes)
+                for dx in range(wide)
+            ]
+            pixel = (y * tall + dy) * after.width + x * wide
+            to.view.store(plane, pixel, shuffle(phases, interleaved))
 
-    return _by_plane(layer, plane_body)
+    return _shared(layer, before.height, row)
 
 
 def global_mean(words: te.Tensor, planes: Planes, batch: Expr) -> te.Tensor:

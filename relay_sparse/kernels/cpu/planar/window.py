@@ -13,7 +13,7 @@ from tvm import tirx
 from ...builder import Kernel
 from ...layers import Kind, Layer
 from ...scalars import Expr, ceil_div, larger, shuffle, smaller, splat, static, vector_dtype
-from ..arithmetic import FLOATS, arithmetic_of
+from ..arithmetic import arithmetic_of
 from ..constants import Constants
 from ..epilogue import Epilogue
 from ..isa import current_isa
@@ -74,10 +74,9 @@ class Reader:
 
     def column_mask(self, k: Kernel, tile: Expr, tap: int) -> Expr:
         position = (tile * self.window.size[1] + tap) * self.lanes
-        if not self._is_masked[tap]:
-            return None
-        # TVM would take a variable that is compared for an index, and make it a scalar.
-        return k.hold([self._column_masks.load(position, self.lanes)])[0]
+        return (
+            k.let(self._column_masks.load(position, self.lanes)) if self._is_masked[tap] else None
+        )
 
     def row(self, padded_row: Expr, may_be_outside: bool) -> tuple[Expr, Expr]:
         """A row that is safe to read, and its mask if it needs one."""
@@ -198,7 +197,6 @@ class Depthwise(Reader):
         always_inside = range(
             window.padding[0], layer.input.height + window.padding[0] - lowest_top
         )
-        predicates = current_isa().predicates and self.arithmetic is FLOATS
 
         for taps in self.tap_groups(group):
             column_masks = [self.column_mask(k, tile, tap) for tap in taps]
@@ -210,16 +208,14 @@ class Depthwise(Reader):
                 row, row_mask = self.row(padded_row, offset not in always_inside)
                 vectors = self.taps(k, source, source_plane, row, left, taps)
                 for dx, vector, mask in zip(taps, vectors, column_masks, strict=True):
-                    value = k.let(self.masked(vector, [None if predicates else mask, row_mask]))
+                    value = k.let(self.masked(vector, [mask, row_mask]))
                     for (y, dy), part in itertools.product(uses, range(pack)):
                         total = totals[y][part]
-                        if self.is_pool:
-                            updated = tirx.Max(value, total.value)
-                        else:
-                            updated = self.arithmetic.mac(total.value, value, weights[part, dy, dx])
-                        if predicates and mask is not None:
-                            updated = tirx.Select(mask < 0, updated, total.value)
-                        total.value = updated
+                        total.value = (
+                            tirx.Max(value, total.value)
+                            if self.is_pool
+                            else self.arithmetic.mac(total.value, value, weights[part, dy, dx])
+                        )
         for y, cells in totals.items():
             sums = [total.value for total in cells]
             if self.order != sorted(self.order):

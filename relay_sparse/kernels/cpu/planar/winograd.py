@@ -15,8 +15,8 @@ from ..arithmetic import FLOATS
 from ..constants import Constants
 from ..epilogue import Epilogue
 from ..isa import current_isa
-from .block import Body, Tensors, each_share, work_of
 from .layout import Destination, Planes, View, pitch_for, window_lanes
+from .plan import Body, Tensors, each_share, work_of
 from .pointwise import DensePointwise
 from .window import Reader
 
@@ -84,7 +84,7 @@ def winograd_kernel(layer: Layer, constants: Constants) -> Body:
     filters = layer.weights.reshape(image.channels, 3, wide, channels)
     weights = np.einsum("py,oyxc->pocx", _FILTER, filters).reshape(_POINTS, image.channels, depth)
     product = DensePointwise(
-        replace(layer, bias=None, steps=()), constants, groups * width, weights
+        replace(layer, bias=None, steps=()), constants, groups * width, list(weights)
     )
     pitch = pitch_for(groups * width + reader.lanes)
 
