@@ -110,6 +110,11 @@ class Layer:
         return not isinstance(self.weights, np.ndarray)
 
     @property
+    def gives_sums(self) -> bool:
+        """Whether the result is a quantised layer's int32 sums, not yet rescaled."""
+        return self.quantization is not None and self.quantization.scale is None
+
+    @property
     def density(self) -> float:
         stored = self.weights.nnz if self.is_stored_sparse else np.count_nonzero(self.weights)
         return float(stored / math.prod(self.weights.shape))

@@ -7,26 +7,23 @@ where the two kinds meet.
 
 from dataclasses import astuple, replace
 
-import numpy as np
 import tvm
 from tvm import relax
 
-from ..kernels.cpu.arithmetic import arithmetic_of
 from ..kernels.cpu.isa import current_isa
 from ..kernels.cpu.planar import resample, window
 from ..kernels.cpu.planar.block import Block
 from ..kernels.cpu.planar.layout import input_planes, output_planes
 from ..kernels.cpu.planar.plan import Plan
 from ..kernels.layers import Image, Kind, Layer, Var, Window
-from ..kernels.scalars import estimate, round_up, static
-from . import row_major
+from ..kernels.scalars import round_up, static
+from . import row_major, sparse_choice
 from .channel_major import Regions
 from .graph import Graph, Replacement, rewrite
 from .layers import find_layers
 from .origins import Origins
 
-# With fewer rows than this, a sparse product gathers inputs instead of broadcasting weights.
-_MIN_SPARSE_ROWS = 3
+# Row-major wins where vectors across pixels would be less than this share as full.
 _FULLER = 0.82
 # Offsets within one image are 32-bit.
 _MAX_IMAGE_WORDS = 1 << 30
@@ -77,25 +74,8 @@ class _Planner:
         return replacements
 
     def _choose_sparse(self, layer: Layer) -> bool:
-        isa, density = current_isa(), layer.density
-        gathers = estimate(layer.output.pixels) < _MIN_SPARSE_ROWS
-        limit = isa.gather_below if gathers else isa.sparse_below
-        units, share = "weights", density
-        if layer.quantization and not gathers:
-            units, share = (
-                "groups of weights",
-                float(np.mean(arithmetic_of(layer).words(layer.weights) != 0)),
-            )
-        if layer.is_stored_sparse:
-            is_sparse, reason = True, "the weights are stored sparse"
-        elif row_major.is_plain_product(layer) and not layer.window.is_pointwise:
-            is_sparse, reason = False, "the window covers the whole input"
-        elif (gathers or _gives_sums(layer)) and not row_major.takes_sparse(layer):
-            is_sparse, reason = False, "no sparse kernel has this shape"
-        else:
-            is_sparse = share < limit
-            reason = f"{share:.0%} of {units} are nonzero; skipping zeros wins below {limit:.0%}"
-        self.origins.choose(layer.anchor, "sparse" if is_sparse else "dense", reason, density)
+        is_sparse, reason = sparse_choice.choose(layer)
+        self.origins.choose(layer.anchor, "sparse" if is_sparse else "dense", reason, layer.density)
         return is_sparse
 
     def _runs_channel_major(self, layer: Layer, follows: bool, feeds_window: bool) -> bool:
@@ -103,8 +83,8 @@ class _Planner:
             return False
         if layer.result in self.private:
             return True
-        is_sparse = self.decided.is_sparse(layer) and layer.output.pixels >= _MIN_SPARSE_ROWS
-        if _gives_sums(layer):
+        is_sparse = self.decided.is_sparse(layer) and layer.output.pixels > 1
+        if layer.gives_sums:
             return False
         if layer.kind == Kind.MATMUL:
             return is_sparse
@@ -213,10 +193,6 @@ class _Planner:
                 if layer not in grouped
             ),
         ]
-
-
-def _gives_sums(layer: Layer) -> bool:
-    return layer.quantization is not None and layer.quantization.scale is None
 
 
 def _suits_rows(layer: Layer) -> bool:

@@ -37,11 +37,7 @@ def takes(layer: Layer) -> bool:
 
 
 def takes_sparse(layer: Layer) -> bool:
-    return (
-        takes(layer)
-        and is_plain_product(layer)
-        and not (layer.quantization and layer.quantization.scale is not None)
-    )
+    return takes(layer) and is_plain_product(layer) and (layer.gives_sums or not layer.quantization)
 
 
 def lower(layer: Layer, is_sparse: bool) -> dict[Var, Replacement]:
@@ -95,15 +91,18 @@ def _sparse_product(builder: relax.BlockBuilder, layer: Layer) -> relax.Expr:
     )
 
 
-def _compressed(weights: np.ndarray) -> scipy.sparse.csr_array | scipy.sparse.bsr_array:
-    """In blocks where the nonzeros come in runs, since a block is one vector load."""
+def block_width(weights: np.ndarray) -> int:
+    """How long the runs are that the nonzeros come in; a run is one vector load."""
     nonzero = weights != 0
-    for width in _BLOCK_WIDTHS:
-        if (
-            weights.shape[1] % width == 0
-            and nonzero.reshape(-1, width).any(axis=1).sum() * width <= nonzero.sum() * _BLOCK_FILL
-        ):
-            return scipy.sparse.bsr_array(weights, blocksize=(1, width))
+    for width in (width for width in _BLOCK_WIDTHS if weights.shape[1] % width == 0):
+        if nonzero.reshape(-1, width).any(axis=1).sum() * width <= nonzero.sum() * _BLOCK_FILL:
+            return width
+    return 1
+
+
+def _compressed(weights: np.ndarray) -> scipy.sparse.csr_array | scipy.sparse.bsr_array:
+    if (width := block_width(weights)) > 1:
+        return scipy.sparse.bsr_array(weights, blocksize=(1, width))
     return scipy.sparse.csr_array(weights)
 
 

@@ -20,7 +20,6 @@ class Isa:
     row_tile: tuple[int, int]
     sparse_vectors: int  # the most accumulators that one nonzero feeds
     sparse_below: float  # the density under which skipping zeros wins, with many columns
-    gather_below: float  # the same with one column, where each nonzero is a scalar load
     multiplies_pairs: bool  # whether one instruction multiplies and adds pairs of int16
     multiplies_quads: bool = False  # the same for four bytes
     l1_bytes: int = 32 << 10
@@ -34,8 +33,7 @@ AVX2 = Isa(
     tiles={1: (4, 3), 2: (4, 2), 4: (4, 3)},
     row_tile=(6, 2),
     sparse_vectors=12,
-    sparse_below=0.55,
-    gather_below=0.2,
+    sparse_below=0.58,
     multiplies_pairs=True,
 )
 _ROOMY = replace(AVX2, registers=32, tiles={1: (6, 4), 2: (6, 4), 4: (8, 3)}, row_tile=(6, 4))
