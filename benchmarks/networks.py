@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from models.builder import serialize
 from models.fetch import fetch
 from relay_sparse import measure
 from relay_sparse.errors import UnsupportedOperatorError
@@ -25,13 +29,32 @@ HELD_OUT = (
 )
 HELD_OUT_SIDES = (160, 320)
 _SMALLEST_IMAGE = 32
+_WIDEST_FILTER = 5
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     content: bytes
-    shapes: dict[int, tuple[int, ...]] | None = None
+
+
+def _resized(content: bytes, side: int) -> bytes:
+    """A detector for square images of another size, with the same weights."""
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    graph, source = model.subgraphs[0], read_model(content).subgraphs[0]
+    image = graph.tensors[graph.inputs[0]]
+    scale = side / image.shape[1]
+    for operator in source.operators:
+        if operator.opcode in ("RESIZE_BILINEAR", "RESHAPE") and len(operator.inputs) > 1:
+            old = source.tensors[operator.inputs[1]].data
+            new = old * scale if operator.opcode != "RESHAPE" else np.array([1, -1, old[-1]])
+            buffer = model.buffers[graph.tensors[operator.inputs[1]].buffer]
+            buffer.data = new.round().astype("int32").view("uint8")
+    for index in [*graph.inputs, *(op.outputs[0] for op in source.operators)]:
+        shape = graph.tensors[index].shape = list(graph.tensors[index].shape)
+        if len(shape) == 4 and shape[0] == 1 and shape[1] > _WIDEST_FILTER:
+            shape[1:3] = (round(extent * scale) for extent in shape[1:3])
+    return serialize(model)
 
 
 def _cases(path: Path) -> Iterator[tuple[str, Case]]:
@@ -47,8 +70,7 @@ def _cases(path: Path) -> Iterator[tuple[str, Case]]:
     elif any(tensor.sparsity for tensor in graph.tensors):
         family = "Pruned"
         for side in HELD_OUT_SIDES:
-            resized = {0: (shape[0], side, side, shape[3])}
-            yield "Pruned, held out", Case(f"{path.stem} at {side}", content, resized)
+            yield "Pruned, held out", Case(f"{path.stem} at {side}", _resized(content, side))
     else:
         family = "Dense"
     yield family + ", held out" * (path.stem in HELD_OUT), Case(path.stem, content)
@@ -56,7 +78,7 @@ def _cases(path: Path) -> Iterator[tuple[str, Case]]:
 
 def _measure(case: Case, settings: Settings) -> dict[str, object]:
     started = time.perf_counter()
-    library = runtimes.build(case.content, settings.threads, case.shapes)
+    library = runtimes.build(case.content, settings.threads)
     with tempfile.TemporaryDirectory() as folder:
         model, exported = Path(folder, "model.tflite"), Path(folder, "model.so")
         library.export_library(exported)
@@ -67,8 +89,9 @@ def _measure(case: Case, settings: Settings) -> dict[str, object]:
             measure.library_memory(exported, inputs, settings.threads),
             measure.litert_memory(model, None, inputs, settings.threads),
         ]
+        openvino = runtimes.openvino(model, inputs, settings.threads)
     runners = runtimes.contestants(case.content, library, inputs, settings.threads)
-    if openvino := runtimes.openvino(case.content, inputs, settings.threads):
+    if openvino:
         runners["OpenVINO"] = openvino
     times = settings.race(runners)
     return runtimes.against_litert(times) | {

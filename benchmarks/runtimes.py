@@ -1,7 +1,8 @@
 """One TFLite model, loaded into each runtime with the same inputs."""
 
-import io
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from .timing import OURS, Ratio, Runner, duration
 LITERT = "LiteRT"
 
 
-def build(content: bytes, threads: int, shapes: Any = None) -> Any:
-    mod, params = relay.frontend.from_tflite(content, shapes)
+def build(content: bytes, threads: int) -> Any:
+    mod, params = relay.frontend.from_tflite(content)
     return relay.build(mod, params=params, threads=threads)
 
 
@@ -52,16 +53,18 @@ def against_litert(times: dict[str, float]) -> dict[str, object]:
     }
 
 
-def openvino(content: bytes, inputs: Sequence[np.ndarray], threads: int) -> Runner | None:
-    """None for a model that OpenVINO cannot run."""
+def openvino(path: Path, inputs: Sequence[np.ndarray], threads: int) -> Runner | None:
+    """None for a model that OpenVINO cannot read."""
+    # Importing OpenVINO's converter, which nothing here needs, would send usage statistics.
+    sys.modules.setdefault("openvino.tools.ovc", None)
     import openvino as ov
 
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    core = ov.Core()
     try:
-        model = ov.convert_model(io.BytesIO(content))
-        model.reshape({position: list(array.shape) for position, array in enumerate(inputs)})
-        request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
-        request.infer(list(inputs))
-    except Exception:
+        model = core.read_model(path)
+    except (RuntimeError, ov.frontend.OpConversionFailure):
         return None
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    request.infer(list(inputs))
     return lambda: request.infer(share_outputs=True)

@@ -1,6 +1,7 @@
 """Generated models at each share of zeros, and a plot of speed against sparsity."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 from models import generate
@@ -27,6 +28,11 @@ HELD_OUT = {
 }
 
 
+@cache
+def _generated(make: Callable[[float], bytes], zeros: float) -> bytes:
+    return make(zeros)
+
+
 def main(settings: Settings) -> None:
     curves: dict[str, dict[float, float]] = {}
     for title, models, shares in (("Generated", MODELS, ZEROS), ("Held out", HELD_OUT, [0.9])):
@@ -35,7 +41,7 @@ def main(settings: Settings) -> None:
             for zeros in shares:
                 if not settings.includes(case := f"{name}, {zeros:.0%} zeros"):
                     continue
-                content = make(zeros)
+                content = _generated(make, zeros)
                 library = runtimes.build(content, settings.threads)
                 inputs = random_inputs(library.manifest.inputs)
                 times = settings.race(

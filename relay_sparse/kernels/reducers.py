@@ -1,7 +1,9 @@
 """Commutative reducers: how partial results merge. The built-in ones are rows of one table."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +24,7 @@ class Reducer:
     """`combine(a, b)` and `identity(*dtypes)` take single values, or tuples for several fields.
 
     `advance(a, b)` is a cheaper `combine` for when all of `b` lies after all of `a`.
+    `absorb_two(a, b, c)` is a cheaper way to combine three lists of fields.
     """
 
     by_name: dict[str, "Reducer"] = {}  # noqa: RUF012
@@ -32,11 +35,12 @@ class Reducer:
         identity: Callable[..., Any],
         name: str,
         advance: Callable[[Any, Any], Any] | None = None,
+        absorb_two: Callable[..., Fields] | None = None,
     ) -> None:
         spellings = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
         self.name = next(spelling for spelling in spellings if spelling not in self.by_name)
         self.by_name[self.name] = self
-        self.is_ordered = advance is not None
+        self.is_ordered, self.absorb_two = advance is not None, absorb_two
         self._combine, self._identity, self._advance = combine, identity, advance or combine
 
     def identity(self, dtypes: Sequence[str]) -> list[Expr]:
@@ -126,18 +130,19 @@ tvm.ir.register_op_attr(COMBINE, "TCallEffectKind", PURE)
 tirx.register_intrin_lowering(COMBINE, "default", f=_expand)
 
 
-def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    def combine(a: Expr, b: Expr) -> Expr:
-        # One max or min instruction, which keeps a NaN in `a`. Were the outer choice to give `b`,
-        # LLVM would merge the two and lose that instruction.
-        kept, dtype = tirx.Select(beats(b, a), b, a), dtype_of(a)
-        return (
-            tirx.Select(tirx.isnan(b), tirx.const(math.nan, dtype), kept)
-            if is_float(dtype)
-            else kept
-        )
+def _extreme(
+    name: str, beats: Callable[[Expr, Expr], Expr], identity: Callable[[str], Expr]
+) -> Reducer:
+    def combine(kept: Expr, *new: Expr) -> Expr:
+        for value in new:  # One max or min instruction each, which keeps a NaN that it has.
+            kept = tirx.Select(beats(value, kept), value, kept)
+        if not is_float(dtype_of(kept)):
+            return kept
+        # Were this choice to give the new value, LLVM would merge it with that instruction's.
+        has_nan = functools.reduce(operator.or_, map(tirx.isnan, new))
+        return tirx.Select(has_nan, tirx.const(math.nan, dtype_of(kept)), kept)
 
-    return combine
+    return Reducer(combine, identity, name, absorb_two=lambda a, b, c: [combine(*a, *b, *c)])
 
 
 def _negated(condition: Expr) -> Expr:
@@ -170,8 +175,8 @@ def _arg_reducer(name: str, largest: bool, last: bool) -> Reducer:
 
 SUM = Reducer(lambda a, b: a + b, lambda _: 0, "sum")
 PROD = Reducer(lambda a, b: a * b, lambda _: 1, "prod")
-MAX = Reducer(_extreme(lambda a, b: a > b), lowest, "max")
-MIN = Reducer(_extreme(lambda a, b: a < b), highest, "min")
+MAX = _extreme("max", operator.gt, lowest)
+MIN = _extreme("min", operator.lt, highest)
 ARG = {
     (name, last): _arg_reducer(name + "_last" * last, name == "argmax", last)
     for name in ("argmax", "argmin")

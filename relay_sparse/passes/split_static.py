@@ -40,7 +40,8 @@ def split_static(mod: tvm.IRModule) -> tvm.IRModule:
     with builder.function(PREPARE_FUNCTION, list(main.params), pure=False):
         for binding in setup:
             builder.emit_normalized(binding)
-        builder.emit_func_output(relax.Tuple([main.body.body, *tensors]))
+        sole = [kernels[0].op, *kernels[0].args] if len(kernels) == 1 else []
+        builder.emit_func_output((main.body.body, relax.Tuple(list(tensors)), relax.Tuple(sole)))
     with builder.function(COMPUTE_FUNCTION, list(tensors.values()), pure=False):
         for call in kernels:
             builder.emit(relax.Call(call.op, [tensors.get(arg, arg) for arg in call.args]))

@@ -1,5 +1,6 @@
 """One instance of a compiled model: a Relax VM, its input buffers and its latest outputs."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from .manifest import (
     Names,
     TensorSpec,
 )
-from .threads import pool, resolve_threads, use_threads
+from .threads import resolve_threads, use_threads
 
 if TYPE_CHECKING:
     from .library import Library
@@ -53,6 +54,9 @@ class Executor:
         self.is_planned = not manifest.states and self._can_plan()
         self._kernels: Callable[[], None] | None = None
         self._planned_outputs: list[Tensor] = []
+        self._sole_kernel: Callable[[], None] | None = None
+        # For a model of one kernel, a call that repeats the last run with no VM and so no lock.
+        self.rerun: Callable[[], None] | None = None
         # The VM holds on to its last result until some other function returns.
         self.release_result = self.vm[FORMAT_FUNCTION]
         # The VM releases the GIL and is not reentrant.
@@ -81,7 +85,8 @@ class Executor:
 
     def _plan(self) -> Callable[[], None]:
         self.require_inputs()
-        result, *tensors = self.vm[PREPARE_FUNCTION](*self.arguments)
+        result, tensors, sole = self.vm[PREPARE_FUNCTION](*self.arguments)
+        self._sole_kernel = functools.partial(*sole) if sole else None
         self._planned_outputs = self._typed(flatten(result))
         self.vm.save_function(COMPUTE_FUNCTION, _BOUND, *tensors, include_return=False)
         self._kernels = self.vm[_BOUND]
@@ -119,7 +124,7 @@ class Executor:
 
     def _install(self, slot: int, buffer: Tensor, *, borrowed: bool) -> None:
         self.arguments[self._argument_of[slot]] = buffer
-        self._kernels = None
+        self._kernels = self.rerun = None
         self._unset.discard(slot)
         (self._borrowed.add if borrowed else self._borrowed.discard)(slot)
         self._views[slot] = _NO_VIEW
@@ -162,12 +167,12 @@ class Executor:
         """Run, and keep the results as `outputs`."""
         with self._lock:
             if self.is_planned:
-                if pool.requested != self.threads:  # A call costs as much as a small kernel.
-                    use_threads(self.threads)
+                use_threads(self.threads)
                 (self._kernels or self._plan())()
-                self._outputs = self._planned_outputs
+                self._outputs, self.rerun = self._planned_outputs, self._sole_kernel
                 return self._outputs
             self.require_inputs()
+            self.rerun = None
             if self._outputs is not None:
                 # Back in the pool, the last outputs' memory serves this run while still in cache.
                 self._outputs = None

@@ -12,6 +12,7 @@ from tvm.runtime.module import BenchmarkResult
 from .executor import Executor
 from .library import Library
 from .manifest import describe
+from .threads import pool
 
 
 class GraphModule:
@@ -67,7 +68,12 @@ class GraphModule:
     def run(self, /, **inputs: Any) -> None:
         if inputs:
             self._assign(self.module.set_input, None, None, inputs)
-        self.module.run()
+        module = self.module
+        # The executor's own call would cost a small operator more than its kernel does.
+        if module.rerun and pool.requested == module.threads:
+            module.rerun()
+        else:
+            module.run()
         if self._destinations:
             for position, destination in self._destinations.items():
                 self.get_output(position, destination)

@@ -47,6 +47,7 @@ def traced(
                 observe(KernelCall(str(name), arguments, inputs, outputs))
         return _PROCEED
 
+    executor.rerun = None
     main, is_planned, executor.is_planned = executor.main, executor.is_planned, False
     if executor.vm.module.implements_function(UNCAPTURED_FUNCTION):
         executor.main = executor.vm[UNCAPTURED_FUNCTION]

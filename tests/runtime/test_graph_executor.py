@@ -183,3 +183,17 @@ def test_a_static_model_writes_each_run_to_the_same_memory():
 def test_the_device_must_suit_the_target():
     with pytest.raises(ValueError, match="built for llvm"):
         samples.scale()["default"](tvm.cuda())
+
+
+@pytest.mark.parametrize("kernels", [1, 2])
+def test_a_static_module_follows_each_new_input_buffer(kernels):
+    x = relay.var("x", shape=(2, 3))
+    outputs = [relay.sum(x, 1), relay.max(x, 0)][:kernels]
+    lib = relay.build(relay.Function([x], [*outputs, x]))
+    module = graph_executor.GraphModule(lib["default"](tvm.cpu()))
+    for value, assign in enumerate([module.set_input, module.set_input_zero_copy] * 2):
+        assign("x", tvm.runtime.tensor(np.full((2, 3), value, "float32")))
+        for _ in range(2):
+            module.run()
+            assert module.get_output(0).numpy().tolist() == [3 * value] * 2
+            assert module.get_output(kernels).numpy().max() == value

@@ -42,14 +42,14 @@ Fields = Sequence[Expr]
 # The part of a reduced axis that an output covers: (start, stop) by axis variable.
 Ranges = dict[Expr, tuple[Expr, Expr]]
 
-# A float sum adds at most about 32 terms in a row: within a leaf, then leaves within a part.
-_REGISTERS_PER_CHAIN = 4
+# A float sum adds at most about 32 pairs in a row: within a leaf, then leaves within a part.
 _LEAF_STEPS = 32
 _PART_ELEMENTS = 1 << 15
 _SHORT_ROW_VECTORS = 16
 _ROWS_FOLDED_TOGETHER = 8
 _TRANSPOSED_LENGTH = 48
-_ROWS_PER_PASS = 8
+_ROWS_PER_PASS = 4
+_HELD_VECTORS = 8
 _COLUMN_TILE = 2048
 _MAX_PARTS = 64
 
@@ -147,16 +147,20 @@ class _Accumulator:
     def fields(self) -> list[Expr]:
         return [self._k.let(cell.value) for cell in self._cells]
 
-    def absorb(self, merge: Callable[..., Fields], new: Fields, mask: Expr = None) -> None:
+    def absorb(self, merge: Callable[..., Fields], *new: Fields, mask: Expr = None) -> None:
         old = self.fields
-        for cell, before, after in zip(self._cells, old, lanewise(merge, old, new), strict=True):
+        for cell, before, after in zip(self._cells, old, lanewise(merge, old, *new), strict=True):
             cell.value = after if mask is None else tirx.Select(mask, after, before)
+
+
+def _lanes(stage: Stage, axis: Axis) -> int:
+    widest = max(item_bytes(dtype_of(value)) for value in stage.values)
+    return min(current_isa().lanes * 4 // widest, floor_power_of_two(estimate(axis.extent)))
 
 
 def _along_lanes(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[..., Fields]) -> None:
     inner, last = stage.reduce[-1], stage.spatial[-1]
-    widest = max(item_bytes(dtype_of(value)) for value in stage.values)
-    lanes = min(current_isa().lanes * 4 // widest, floor_power_of_two(estimate(inner.extent)))
+    lanes = _lanes(stage, inner)
     is_short = estimate(*(axis.extent for axis in stage.reduce)) <= _SHORT_ROW_VECTORS * lanes
     # Short rows go in groups, which share the shuffles that fold a vector to a scalar.
     rows = (
@@ -258,22 +262,24 @@ def _reduce_row(
     assert reducer is not None
     identity = [splat(value, lanes) for value in _bound(k, stage.identity, binding)]
     total = _Accumulator(k, identity)
+    twice = reducer.absorb_two or (lambda a, b, c: step(a, step(b, c)))
 
     def run(binding: Binding) -> None:
         def at(index: Expr) -> Fields:
             return _bound(k, vectors, {**binding, inner.var: as_index(index)})
 
         start, stop = _range(k, inner, ranges, binding)
-        count = max(2, current_isa().registers // _REGISTERS_PER_CHAIN)
+        count = current_isa().registers // 4
         stride = count * lanes
         steps = 0 if is_short or lanes == 1 else k.let((stop - start) // stride)
         if static(steps) != 0:
             leaf_steps = _PART_ELEMENTS if reducer.is_ordered else _LEAF_STEPS
             with k.loop(ceil_div(steps, leaf_steps)) as leaf:
-                chains = [_Accumulator(k, identity) for _ in range(count)]
+                chains = [_Accumulator(k, identity) for _ in range(count // 2)]
                 with k.loop(leaf * leaf_steps, smaller((leaf + 1) * leaf_steps, steps)) as index:
                     for number, chain in enumerate(chains):
-                        chain.absorb(step, at(start + index * stride + number * lanes))
+                        first = start + index * stride + 2 * number * lanes
+                        chain.absorb(twice, at(first), at(first + lanes))
                 merge = functools.partial(lanewise, reducer.combine)
                 total.absorb(reducer.combine, _tree(k, merge, [chain.fields for chain in chains]))
         with k.loop(steps * count, (stop - start) // lanes) as index:
@@ -283,7 +289,7 @@ def _reduce_row(
             # The last vector overlaps the one before it; only its new lanes count.
             with k.when(left > 0):
                 fresh = lane_numbers(lanes) >= splat(as_index(lanes - left).astype("int32"), lanes)
-                total.absorb(step, at(stop - lanes), fresh)
+                total.absorb(step, at(stop - lanes), mask=fresh)
 
     _nest_within(k, stage.reduce[:-1], ranges, binding, run)
     return total.fields
@@ -314,36 +320,18 @@ def _fold_lanes(k: Kernel, stage: Stage, rows: Sequence[Fields], lanes: int) -> 
 
 
 def _across_outputs(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[..., Fields]) -> None:
-    """Accumulate in the output, several rows per pass; LLVM vectorises the loop over columns."""
+    """Take several rows per pass. A few columns accumulate in registers; more do in the output,
+    where LLVM vectorises the loop over them."""
     inner, last = stage.reduce[-1], stage.spatial[-1]
 
-    def tile(binding: Binding, first: Expr, stop: Expr) -> None:
-        def sweep(binding: Binding, rows: Sequence[Expr], is_first: bool = False) -> None:
-            with k.loop(first, stop) as column:
-                here = {**binding, last.var: column}
-                position = k.let(substitute(stage.position, here))
-                total = _bound(
-                    k,
-                    stage.identity if is_first else [out[position] for out in stage.outputs],
-                    here,
-                )
-                terms: list[Fields] = [
-                    _bound(k, stage.values, {**here, inner.var: as_index(row)}) for row in rows
-                ]
-                if terms:
-                    total = k.hold(step(total, _tree(k, step, terms)))
-                for output, field in zip(stage.outputs, total, strict=True):
-                    output[position] = field
-
+    def each_pass(binding: Binding, sweep: Callable[[Binding, Sequence[Expr]], None]) -> None:
         def run(binding: Binding) -> None:
             start, end = _range(k, inner, ranges, binding)
             passes = k.let((end - start) // _ROWS_PER_PASS)
             if static(passes) != 0:
                 with k.loop(passes) as index:
-                    sweep(
-                        binding,
-                        [start + index * _ROWS_PER_PASS + row for row in range(_ROWS_PER_PASS)],
-                    )
+                    first = start + index * _ROWS_PER_PASS
+                    sweep(binding, [first + row for row in range(_ROWS_PER_PASS)])
             done = start + passes * _ROWS_PER_PASS
             if static(end - done) is None:
                 with k.loop(done, end) as row:
@@ -351,10 +339,53 @@ def _across_outputs(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[...,
             elif static(end - done):
                 sweep(binding, [done + row for row in range(int(end - done))])
 
-        if len(stage.reduce) == 1 and not ranges and estimate(inner.extent) <= _ROWS_PER_PASS:
+        _nest_within(k, stage.reduce[:-1], ranges, binding, run)
+
+    def folded_rows(values: Fields, here: Binding, rows: Sequence[Expr]) -> Fields:
+        terms = [_bound(k, values, {**here, inner.var: as_index(row)}) for row in rows]
+        return _tree(k, functools.partial(lanewise, step), terms)
+
+    def in_memory(binding: Binding, first: Expr, stop: Expr) -> None:
+        def sweep(binding: Binding, rows: Sequence[Expr], is_first: bool = False) -> None:
+            with k.loop(first, stop) as column:
+                here = {**binding, last.var: column}
+                position = k.let(substitute(stage.position, here))
+                before = stage.identity if is_first else [out[position] for out in stage.outputs]
+                total = _bound(k, before, here)
+                if rows:
+                    total = k.hold(step(total, folded_rows(stage.values, here, rows)))
+                for output, field in zip(stage.outputs, total, strict=True):
+                    output[position] = field
+
+        if len(stage.reduce) == 1 and not ranges and estimate(inner.extent) <= 2 * _ROWS_PER_PASS:
             sweep(binding, range(inner.extent), is_first=True)
         else:
             sweep(binding, [], is_first=True)
-            _nest_within(k, stage.reduce[:-1], ranges, binding, run)
+            each_pass(binding, sweep)
 
-    each_tile(k, stage.spatial, _COLUMN_TILE, _work(stage, ranges), tile)
+    def in_registers(binding: Binding, _first: Expr, _stop: Expr) -> None:
+        values, identity = (
+            [along(x, last.var, lanes) for x in xs] for xs in (stage.values, stage.identity)
+        )
+        lefts = [min(left, last.extent - lanes) for left in range(0, last.extent, lanes)]
+        columns = [{last.var: as_index(left)} for left in lefts]
+        totals = [_Accumulator(k, _bound(k, identity, binding | column)) for column in columns]
+
+        def sweep(binding: Binding, rows: Sequence[Expr]) -> None:
+            for column, total in zip(columns, totals, strict=True):
+                total.absorb(step, folded_rows(values, binding | column, rows))
+
+        each_pass(binding, sweep)
+        for column, total in zip(columns, totals, strict=True):
+            for output, field in zip(stage.outputs, total.fields, strict=True):
+                output[substitute(stage.position, binding | column)] = field
+
+    lanes = _lanes(stage, last)
+    is_held = (
+        4 <= lanes <= (static(last.extent) or 0) <= _HELD_VECTORS * lanes
+        and "bool" not in map(dtype_of, stage.values)
+        and all(stride_along(load.indices[0], last.var) in (0, 1) for load in stage.loads)
+    )
+    each_tile(
+        k, stage.spatial, _COLUMN_TILE, _work(stage, ranges), in_registers if is_held else in_memory
+    )
