@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -19,6 +20,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("TVM_NUM_THREADS", "3")
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
 
+import tvm  # noqa: E402
+
 from tests import devices  # noqa: E402
 
 
@@ -26,6 +29,14 @@ from tests import devices  # noqa: E402
 def private_build_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RELAY_SPARSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def uninstrumented_unless_on_a_device(request):
+    """PoCL's check of host code stays installed, and an instrument turns the build cache off."""
+    on_a_device = {"target", "gpu"} & set(request.fixturenames)
+    with contextlib.nullcontext() if on_a_device else tvm.transform.PassContext():
         yield
 
 

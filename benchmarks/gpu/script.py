@@ -97,7 +97,7 @@ def copy_bandwidth(device):
 
 
 def measure(executor, peers, workload, bandwidth, profile):
-    seconds = timing.median_seconds({OURS: executor.compute, **peers}, executor.device.sync)
+    seconds = timing.median_seconds({OURS: executor.run, **peers}, executor.device.sync)
     result = {"microseconds": {name: 1e6 * value for name, value in seconds.items()}}
     notes = [f"{1e6 * seconds[OURS]:.1f} us"]
     if workload is not None:
@@ -107,7 +107,7 @@ def measure(executor, peers, workload, bandwidth, profile):
         if name not in algorithms[1:]:
             notes.append(f"{seconds[name] / seconds[OURS]:.2f}x {name}")
     if profile:
-        result["kernels"] = timing.kernel_microseconds(executor.compute, executor.device.sync)
+        result["kernels"] = timing.kernel_microseconds(executor.run, executor.device.sync)
     return result | {"summary": "; ".join(notes)}
 
 

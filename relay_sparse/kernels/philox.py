@@ -29,7 +29,8 @@ def random_words(position: te.Tensor, blocks: Expr, key: int, stream: int) -> te
                 for word, value in zip(words, k.hold([first, low1, third, low0]), strict=True):
                     word.value = value
                 for part, step in zip(keys, _KEY_STEPS, strict=True):
-                    part.value += tirx.const(step, "uint32")
+                    # TVM tells LLVM that a 32-bit sum never wraps.
+                    part.value = (as_index(part.value) + step).astype("uint32")
             for lane, word in enumerate(words):
                 out[number * WORDS + lane] = word.value
 

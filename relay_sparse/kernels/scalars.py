@@ -17,6 +17,8 @@ Expr = Any
 INDEX = "int64"
 PURE = 1  # the TCallEffectKind of an intrinsic without side effects
 _TYPICAL_SYMBOLIC_EXTENT = 1 << 16
+_LOW_BITS = 0x7FFFFFFF
+_GOLDEN_RATIO = 0x4F1BBCDD  # times 2^31
 
 
 def dtype_of(value: Expr) -> str:
@@ -127,6 +129,13 @@ def unravel(position: Expr, shape: Sequence[Expr]) -> list[Expr]:
 def in_range(index: Expr, extent: Expr) -> Expr:
     """0 <= index < extent, in one comparison."""
     return as_index(index).astype("uint64") < as_index(extent).astype("uint64")
+
+
+def hash_slot(key: Expr, slots: Expr) -> Expr:
+    """Spread regular keys over a table. No product may wrap, since TVM tells LLVM that none does."""
+    key = as_index(key)
+    spread = ((key ^ (key >> 31)) & _LOW_BITS) * _GOLDEN_RATIO & _LOW_BITS
+    return spread * smaller(slots, 1 << 32) >> 31
 
 
 def splat(value: Expr, lanes: int) -> Expr:

@@ -5,9 +5,18 @@ from collections.abc import Callable, Sequence
 from tvm import te, tirx
 
 from .builder import Array, Kernel, extern
-from .scalars import INDEX, Expr, as_index, as_value, in_range, is_float, product, ravel, unravel
-
-_HASH_FACTOR = 0x61C8864680B583EB  # 2^64 over the square of the golden ratio.
+from .scalars import (
+    INDEX,
+    Expr,
+    as_index,
+    as_value,
+    hash_slot,
+    in_range,
+    is_float,
+    product,
+    ravel,
+    unravel,
+)
 
 
 def _fill(k: Kernel, out: Array, value: Expr) -> None:
@@ -136,8 +145,7 @@ def unique(data: te.Tensor, index_dtype: str) -> list[te.Tensor]:
             key = value
             if is_float(dtype):  # The two zeros are one value.
                 key = tirx.Select(value == 0, 0, tirx.reinterpret("int32", value))
-            mixed = as_index(key).astype("uint64") * as_index(_HASH_FACTOR).astype("uint64")
-            slot = k.cell(as_index(mixed >> tirx.const(16, "uint64")) % slots.size)
+            slot = k.cell(hash_slot(key, slots.size))
             held = slots[slot.value]
             with k.repeat_while(
                 tirx.if_then_else(held < 0, 0, tirx.Select(values[held] == value, 0, 1)) > 0

@@ -9,11 +9,10 @@ from tvm import te, tirx
 
 from ..builder import Array, Kernel, extern
 from ..reduce import reduced_shape
-from ..scalars import INDEX, Expr, as_index, is_float, product, ravel
+from ..scalars import INDEX, Expr, as_index, hash_slot, is_float, product, ravel
 from ..sparse_to_dense import OUT_OF_RANGE, entry_count, entry_value, locate_entry
 
 _EMPTY = -1
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # times 2^64; spreads regular positions over a table
 
 
 def _table_for(indices: te.Tensor) -> tuple[list[Expr], str]:
@@ -35,8 +34,7 @@ def _each_winner(
         valid, position = locate_entry(k, indices, entry, shape)
         with k.checked(valid, OUT_OF_RANGE):
             position = k.let(position)
-            spread = (position.astype("uint64") * tirx.const(_GOLDEN_RATIO, "uint64")) >> 32
-            slot = k.cell(as_index((spread * as_index(seen.size).astype("uint64")) >> 32))
+            slot = k.cell(hash_slot(position, seen.size))
             with k.repeat_while(tirx.all(seen[slot.value] != _EMPTY, seen[slot.value] != position)):
                 slot.value = tirx.Select(slot.value + 1 < seen.size, slot.value + 1, as_index(0))
             with k.when(seen[slot.value] == _EMPTY):
