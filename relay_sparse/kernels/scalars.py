@@ -132,7 +132,7 @@ def in_range(index: Expr, extent: Expr) -> Expr:
 
 
 def hash_slot(key: Expr, slots: Expr) -> Expr:
-    """Spread regular keys over a table. No product may wrap, since TVM tells LLVM that none does."""
+    """Spread regular keys over a table. No product may wrap: TVM tells LLVM that none does."""
     key = as_index(key)
     spread = ((key ^ (key >> 31)) & _LOW_BITS) * _GOLDEN_RATIO & _LOW_BITS
     return spread * smaller(slots, 1 << 32) >> 31

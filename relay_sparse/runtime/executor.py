@@ -58,7 +58,7 @@ class Executor:
         # For a model of one kernel, a call that repeats the last run with no VM and so no lock.
         self.rerun: Callable[[], None] | None = None
         # The VM holds on to its last result until some other function returns.
-        self.release_result = self.vm[FORMAT_FUNCTION]
+        self._release_result = self.vm[FORMAT_FUNCTION]
         # The VM releases the GIL and is not reentrant.
         self._lock = threading.Lock()
 
@@ -84,7 +84,6 @@ class Executor:
         return bool(self.vm.module.implements_function(COMPUTE_FUNCTION))
 
     def _plan(self) -> Callable[[], None]:
-        self.require_inputs()
         result, tensors, sole = self.vm[PREPARE_FUNCTION](*self.arguments)
         self._sole_kernel = functools.partial(*sole) if sole else None
         self._planned_outputs = self._typed(flatten(result))
@@ -166,24 +165,28 @@ class Executor:
     def run(self, advance_state: bool = True) -> list[Tensor]:
         """Run, and keep the results as `outputs`."""
         with self._lock:
+            if self._unset:
+                self.require_inputs()
+            use_threads(self.threads)
+            had_outputs = self._outputs is not None
+            self._outputs = self.rerun = None
             if self.is_planned:
-                use_threads(self.threads)
                 (self._kernels or self._plan())()
                 self._outputs, self.rerun = self._planned_outputs, self._sole_kernel
                 return self._outputs
-            self.require_inputs()
-            self.rerun = None
-            if self._outputs is not None:
+            if had_outputs:
                 # Back in the pool, the last outputs' memory serves this run while still in cache.
-                self._outputs = None
-                self.release_result()
-            use_threads(self.threads)
+                self._release_result()
             results = flatten(self.main(*self.arguments))
             count = len(self.manifest.outputs)
             if self._spare_states and advance_state:
                 self._advance_states(results[count:])
             self._outputs = self._typed(results[:count])
             return self._outputs
+
+    def forget_outputs(self) -> None:
+        """After a `rerun` that failed and left them half written."""
+        self._outputs = self.rerun = None
 
     def _typed(self, results: list[Tensor]) -> list[Tensor]:
         for position in self._complex:

@@ -71,7 +71,11 @@ class GraphModule:
         module = self.module
         # The executor's own call would cost a small operator more than its kernel does.
         if module.rerun and pool.requested == module.threads:
-            module.rerun()
+            try:
+                module.rerun()
+            except Exception:
+                module.forget_outputs()
+                raise
         else:
             module.run()
         if self._destinations:

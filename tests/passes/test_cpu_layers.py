@@ -161,6 +161,16 @@ def test_tall_dense_windows_use_winograd(image, wide, channels, padding, batch):
     assert "winograd_conv" in kernel_names(net.check(add(out, activate(out, "relu"))))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("image", [(61, 8), (9, 8), (70, 4), (17, 4), (40, 11), (45, 3)])
+def test_tall_narrow_images(image, threads):
+    net = Network()
+    x = net.input((1, *image, 6))
+    block = net.conv(net.conv(net.conv(x, 14, density=0.3), size=(3, 3)), 6)
+    separable = net.conv(net.conv(block, size=(5, 5)), 9, density=0.3)
+    net.check(block, separable, net.conv(net.conv(separable, 7), size=(3, 3)), threads=threads)
+
+
 def test_a_band_that_is_one_ragged_strip():
     net = Network()
     net.check(net.conv(net.conv(net.input((1, 8, 29, 9)), size=(3, 3)), 7, density=0.2))

@@ -197,3 +197,17 @@ def test_a_static_module_follows_each_new_input_buffer(kernels):
             module.run()
             assert module.get_output(0).numpy().tolist() == [3 * value] * 2
             assert module.get_output(kernels).numpy().max() == value
+
+
+def test_a_failed_run_leaves_no_outputs():
+    index = relay.var("index", "int32")
+    lib = relay.build(relay.Function([index], relay.sparse_to_dense(index, [3], relay.const(1))))
+    module = graph_executor.GraphModule(lib["default"](tvm.cpu()))
+    module.run(index=2)
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            module.run(index=3)
+        with pytest.raises(RuntimeError, match="no outputs"):
+            module.get_output(0)
+    module.run(index=0)
+    assert module.get_output(0).numpy().tolist() == [1, 0, 0]

@@ -82,7 +82,9 @@ class Block:
 
 def banded_kernel(block: Block, rows: int, constants: Constants, plan: Plan) -> Body:
     layer, image = block.window, block.window.output
-    window = (Unfold if layer.kind == Kind.CONV else Depthwise)(layer, constants)
+    window = (
+        Unfold(layer, constants) if layer.kind == Kind.CONV else Depthwise(layer, constants, rows)
+    )
     bands, pixels = ceil_div(image.height, rows), rows * image.width
     middle = replace(block.middle, pitch=pitch_for(pixels + max(0, window.lanes - image.width)))
     expand = block.expand and _Expansion(block.expand, layer, rows, constants, plan)
@@ -139,9 +141,7 @@ class _Expansion:
     ) -> None:
         self.window, self.rows, self.image = reader.window, rows, layer.output
         live = self.window.span(0, rows) * self.image.width
-        self.product = plan.product(
-            layer, constants, self.image.pixels, input_planes(layer).pitch, False
-        )
+        self.product = plan.product(layer, constants, self.image.pixels, input_planes(layer).pitch)
         self.vectors = ceil_div(self.product.vectors, self.product.strips)
         self.planes = replace(
             output_planes(layer), pitch=pitch_for(live + (self.vectors + 1) * self.product.lanes)

@@ -16,7 +16,9 @@ Tensors = Mapping[Var, View | Array]
 # body(kernel, source, output, the tensors that steps read)
 Body = Callable[[Kernel, View, View, Tensors], None]
 
-_WORK_PER_VISIT = 8  # multiply-adds that cost as much as one element visit
+# Threads pay off early here: a kernel left to one would fetch its input from the others' caches.
+WORK_PER_WORD = 16
+_PRODUCTS_PER_WORK = 2
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def work_of(batch: Expr, *layers: Layer) -> Expr:
         depth = layer.window.taps if layer.weights is None else layer.weights.shape[1]
         return layer.output.pixels * layer.output.channels * depth
 
-    return batch * (sum(map(products, layers)) // _WORK_PER_VISIT)
+    return batch * (sum(map(products, layers)) // _PRODUCTS_PER_WORK)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from ..constants import Constants
 from ..epilogue import Epilogue
 from ..isa import current_isa
 from .layout import MARGIN, Destination, Planes, View, window_lanes
-from .plan import Body, Tensors, each_share
+from .plan import WORK_PER_WORD, Body, Tensors, each_share
 
 _MAX_RESIZE_TILES = 64  # each is a copy of the code
 _SMALL_PIXELS = 256
@@ -36,7 +36,9 @@ def _shared(layer: Layer, steps: int, row_body: _RowBody, is_narrow: bool = Fals
                     row_body(k, source.of_image(number), to, plane, step)
 
         tiles = image.channels if by_plane else steps
-        k.threaded(source.batch * tiles, source.batch * image.channels * image.pixels * 4, run)
+        k.threaded(
+            source.batch * tiles, source.batch * image.channels * image.pixels * WORK_PER_WORD, run
+        )
 
     return body
 

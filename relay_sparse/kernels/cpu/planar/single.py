@@ -103,11 +103,11 @@ def _shared_window(
         window.rows(k, source.of_image(image), to, own, 0, layer.output.height)
 
     tasks = source.batch * window.planes
-    k.each(tasks, tasks * layer.output.pixels * layer.window.taps, plane)
+    k.each(tasks, tasks * layer.output.pixels * layer.window.taps * 4, plane)
 
 
 def window_kernel(layer: Layer, constants: Constants) -> Body:
-    return functools.partial(_shared_window, Depthwise(layer, constants))
+    return functools.partial(_shared_window, Depthwise(layer, constants, layer.output.height))
 
 
 def unfolded_kernel(block: Block, constants: Constants, plan: Plan) -> Body:

@@ -21,6 +21,7 @@ from .layout import MARGIN, Destination, View, stacked_rows, window_lanes
 
 _MAX_TILE_PRODUCTS = 400  # bounds the code of one tile
 _MAX_TAPS = 128
+_MAX_STACKED_ROWS = 32
 _NEGATIVE_INFINITY_BITS = -0x800000
 
 
@@ -38,11 +39,13 @@ def fits(layer: Layer) -> bool:
 class Reader:
     """Reads a window's taps for one vector of output pixels."""
 
-    def __init__(self, layer: Layer, constants: Constants, natural_order: bool) -> None:
+    def __init__(
+        self, layer: Layer, constants: Constants, natural_order: bool, may_stack: bool = False
+    ) -> None:
         self.layer, self.window, self.arithmetic = layer, layer.window, arithmetic_of(layer)
         window, width = self.window, layer.output.width
         self.stack, lanes = 1, window_lanes(width)
-        if not natural_order and window.strides == (1, 1) and width == layer.input.width:
+        if may_stack and window.strides == (1, 1) and width == layer.input.width:
             self.stack, lanes = stacked_rows(layer.output)  # narrow rows share a vector
         self.lanes, self.column_tiles = lanes, ceil_div(width, lanes)
         self._padding_word = int(np.full(4, self.arithmetic.stored_zero(layer), "u1").view("i4")[0])
@@ -128,8 +131,11 @@ class Reader:
 class Depthwise(Reader):
     """A tile is several rows of one vector, so that each loaded row feeds several sums."""
 
-    def __init__(self, layer: Layer, constants: Constants) -> None:
-        super().__init__(layer, constants, natural_order=False)
+    def __init__(self, layer: Layer, constants: Constants, rows: int) -> None:
+        """`rows` are computed at a time."""
+        # Stacked rows are written out one by one, from the top of the image.
+        may_stack = rows == layer.output.height <= _MAX_STACKED_ROWS
+        super().__init__(layer, constants, natural_order=False, may_stack=may_stack)
         self.epilogue = Epilogue(layer, constants)
         self.planes = ceil_div(layer.output.channels, self.arithmetic.pack)
         self.is_pool = layer.kind == Kind.MAX_POOL
