@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from .manifest import (
     Names,
     TensorSpec,
 )
-from .threads import resolve_threads, use_threads
+from .threads import Backoff, resolve_threads, use_threads
 
 if TYPE_CHECKING:
     from .library import Library
@@ -41,6 +42,7 @@ class Executor:
         self.manifest = manifest = library.manifest
         self.device = device
         self.threads = resolve_threads(manifest.threads if threads is None else threads)
+        self._backoff = Backoff(self.threads)
         self.slots = manifest.inputs + manifest.weights
         self.input_names = Names(self.slots, "input")
         self.output_names = Names(manifest.outputs, "output")
@@ -167,17 +169,20 @@ class Executor:
         with self._lock:
             if self._unset:
                 self.require_inputs()
-            use_threads(self.threads)
+            use_threads(self._backoff.threads)
+            started = perf_counter()
             had_outputs = self._outputs is not None
             self._outputs = self.rerun = None
             if self.is_planned:
                 (self._kernels or self._plan())()
+                self._backoff.after_run(started, perf_counter())
                 self._outputs, self.rerun = self._planned_outputs, self._sole_kernel
                 return self._outputs
             if had_outputs:
                 # Back in the pool, the last outputs' memory serves this run while still in cache.
                 self._release_result()
             results = flatten(self.main(*self.arguments))
+            self._backoff.after_run(started, perf_counter())
             count = len(self.manifest.outputs)
             if self._spare_states and advance_state:
                 self._advance_states(results[count:])

@@ -7,13 +7,19 @@ the caller to the first of them, so that two models on two threads fight over th
 import itertools
 import math
 import os
+import resource
 import threading
+import time
 from pathlib import Path
 
 import tvm
 
 _SHARE_ALL_CORES = -3  # ThreadGroup::kSpecifyThreadShareAllCore
 _CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_TIME_SLICE = 2e-3  # seconds; a shorter run has not waited for another program
+_MIN_SWITCHES = 8
+_SLICES_PER_SWITCH = 4
+_RETRY_RUNS, _MAX_RETRY_SECONDS = 50, 10
 
 
 class _Pool(threading.local):
@@ -53,6 +59,33 @@ def use_threads(threads: int) -> None:
         _SHARE_ALL_CORES, 1 if pool.orphaned else threads, [str(core) for core in listed]
     )
     pool.requested = threads
+
+
+class Backoff:
+    """How many of `most` threads to use, which is fewer while other programs compete for the cores.
+
+    TVM's threads yield as they wait. On a busy core each kernel then costs a whole time slice.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.threads = self._most = most
+        self._retry_at = 0.0
+        self._read_at, self._switches = time.perf_counter(), _preemptions()
+
+    def after_run(self, started: float, now: float) -> None:
+        if self.threads < self._most and now > self._retry_at:
+            self.threads = self._most
+        elif self.threads > 1 and now - started > _TIME_SLICE:
+            total = _preemptions()
+            switches, slices = total - self._switches, (now - self._read_at) / _TIME_SLICE
+            self._read_at, self._switches = now, total
+            if switches >= max(_MIN_SWITCHES, slices / _SLICES_PER_SWITCH):
+                self.threads //= 2
+                self._retry_at = now + min(_RETRY_RUNS * (now - started), _MAX_RETRY_SECONDS)
+
+
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 def _forget_workers() -> None:

@@ -65,3 +65,15 @@ def test_a_forked_child_can_run_a_model_that_its_parent_ran():
     child.join(60)
     child.kill()
     assert child.exitcode == 6
+
+
+def test_threads_back_off_while_they_are_preempted(monkeypatch):
+    preemptions = [0]
+    monkeypatch.setattr(threads, "_preemptions", lambda: preemptions[0])
+    monkeypatch.setattr(threads.time, "perf_counter", lambda: 0.0)
+    backoff, seen = threads.Backoff(4), []
+    for now, switches in [(0.1, 1), (0.2, 60), (0.3, 60), (0.4, 60), (20.0, 0), (20.1, 2)]:
+        preemptions[0] += switches
+        backoff.after_run(now - 0.1, now)
+        seen.append(backoff.threads)
+    assert seen == [4, 2, 1, 1, 4, 4]
