@@ -40,7 +40,8 @@ class Reducer:
         spellings = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
         self.name = next(spelling for spelling in spellings if spelling not in self.by_name)
         self.by_name[self.name] = self
-        self.is_ordered, self.absorb_two = advance is not None, absorb_two
+        # Only reducers that pick an element, and so never round, have either shortcut.
+        self.is_exact, self.absorb_two = bool(advance or absorb_two), absorb_two
         self._combine, self._identity, self._advance = combine, identity, advance or combine
 
     def identity(self, dtypes: Sequence[str]) -> list[Expr]:

@@ -6,7 +6,8 @@ the work is split depends on the shape alone, so the result does not depend on t
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import tvm
 from tvm import tirx
@@ -42,8 +43,10 @@ Fields = Sequence[Expr]
 # The part of a reduced axis that an output covers: (start, stop) by axis variable.
 Ranges = dict[Expr, tuple[Expr, Expr]]
 
-# A float sum adds at most about 32 pairs in a row: within a leaf, then leaves within a part.
-_LEAF_STEPS = 32
+# A float sum adds few terms in a row: within a leaf, then leaves, branches and parts.
+_CHAINS = 4
+_LEAF_STEPS = 8
+_BRANCH_LEAVES = 8
 _PART_ELEMENTS = 1 << 15
 _SHORT_ROW_VECTORS = 16
 _ROWS_FOLDED_TOGETHER = 8
@@ -269,30 +272,45 @@ def _reduce_row(
             return _bound(k, vectors, {**binding, inner.var: as_index(index)})
 
         start, stop = _range(k, inner, ranges, binding)
-        count = current_isa().registers // 4
-        stride = count * lanes
+        stride = 2 * _CHAINS * lanes
         steps = 0 if is_short or lanes == 1 else k.let((stop - start) // stride)
         if static(steps) != 0:
-            leaf_steps = _PART_ELEMENTS if reducer.is_ordered else _LEAF_STEPS
-            with k.loop(ceil_div(steps, leaf_steps)) as leaf:
-                chains = [_Accumulator(k, identity) for _ in range(count // 2)]
+            leaf_steps = _PART_ELEMENTS if reducer.is_exact else _LEAF_STEPS
+            leaves = k.let(ceil_div(steps, leaf_steps))
+            with _in_branches(k, reducer.combine, total, identity, leaves) as (leaf, branch):
+                chains = [_Accumulator(k, identity) for _ in range(_CHAINS)]
                 with k.loop(leaf * leaf_steps, smaller((leaf + 1) * leaf_steps, steps)) as index:
                     for number, chain in enumerate(chains):
                         first = start + index * stride + 2 * number * lanes
                         chain.absorb(twice, at(first), at(first + lanes))
                 merge = functools.partial(lanewise, reducer.combine)
-                total.absorb(reducer.combine, _tree(k, merge, [chain.fields for chain in chains]))
-        with k.loop(steps * count, (stop - start) // lanes) as index:
-            total.absorb(step, at(start + index * lanes))
+                branch.absorb(reducer.combine, _tree(k, merge, [chain.fields for chain in chains]))
+        tail = total if reducer.is_exact or static(steps) == 0 else _Accumulator(k, identity)
+        with k.loop(steps * 2 * _CHAINS, (stop - start) // lanes) as index:
+            tail.absorb(step, at(start + index * lanes))
         left = (stop - start) % lanes
         if static(left) != 0:
             # The last vector overlaps the one before it; only its new lanes count.
             with k.when(left > 0):
                 fresh = lane_numbers(lanes) >= splat(as_index(lanes - left).astype("int32"), lanes)
-                total.absorb(step, at(stop - lanes), mask=fresh)
+                tail.absorb(step, at(stop - lanes), mask=fresh)
+        if tail is not total:
+            total.absorb(reducer.combine, tail.fields)
 
     _nest_within(k, stage.reduce[:-1], ranges, binding, run)
     return total.fields
+
+
+@contextmanager
+def _in_branches(
+    k: Kernel, combine: Callable[..., Fields], total: _Accumulator, identity: Fields, leaves: Expr
+) -> Iterator[tuple[Expr, _Accumulator]]:
+    """Loop over leaves, each with the accumulator of its branch, which then joins `total`."""
+    with k.loop(ceil_div(leaves, _BRANCH_LEAVES)) as number:
+        branch, first = _Accumulator(k, identity), number * _BRANCH_LEAVES
+        with k.loop(first, smaller(first + _BRANCH_LEAVES, leaves)) as leaf:
+            yield leaf, branch
+        total.absorb(combine, branch.fields)
 
 
 def _tree(k: Kernel, merge: Callable[..., Fields], items: Sequence[Fields]) -> Fields:
