@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.special
-import tvm
 from tvm import relax
 
 import relay_sparse as relay
 from relay_sparse.ops import qnn
 from relay_sparse.ops.activation import hard_swish
 from relay_sparse.ops.registry import as_tensor
+from tests import devices
 
 
 @dataclass
@@ -168,7 +168,7 @@ class Network:
     def check(self, *outputs, target="llvm", threads=2):
         """Build, run twice and compare; returns the library."""
         library = self.build(outputs, target, threads)
-        module = relay.graph_executor.GraphModule(library["default"](tvm.cpu()))
+        module = relay.graph_executor.GraphModule(library["default"](devices.device(target)))
         for number, array in enumerate(self.inputs):
             module.set_input(number, array)
         for _ in range(2):

@@ -10,27 +10,16 @@ from models import fetch
 from tests import devices
 from tests.conformance.run import check_model
 from tests.gpu import samples
-from tests.networks import Network, assert_outputs, every_layer
+from tests.networks import Network, every_layer
 from tests.passes.test_cpu_layers import choices, geometries
 
 ROOT = Path(__file__).parents[2]
 PRUNED = "face_detection_full_range_sparse.tflite"
 
 
-def check(net, outputs, target):
-    library = net.build(outputs, target)
-    module = relay.graph_executor.GraphModule(library["default"](devices.device(target)))
-    for number, array in enumerate(net.inputs):
-        module.set_input(number, array)
-    for _ in range(2):
-        module.run()
-        assert_outputs([module.get_output(i).numpy() for i in range(len(outputs))], outputs)
-    return library
-
-
 def test_every_kind_of_layer(gpu):
     net = Network()
-    check(net, every_layer(net), gpu)
+    net.check(*every_layer(net), target=gpu)
 
 
 @settings(max_examples=6)
@@ -40,11 +29,12 @@ def test_convolutions_of_any_geometry(gpu, geometry, channels, open_batch):
     x = net.input((2, *image, channels), open_batch=open_batch)
     eight_bit = net.input((1, *image, channels), "uint8")
     outputs = [net.conv(x, 7, **options), net.conv(x, **options)]
-    check(net, [*outputs, net.quantized_conv(eight_bit, (3, 9), 6, **options)], gpu)
+    net.check(*outputs, net.quantized_conv(eight_bit, (3, 9), 6, **options), target=gpu)
 
 
 def test_only_large_pruned_layers_skip_their_zeros(gpu):
-    library = check(*samples.pruned_network(), gpu)
+    net, outputs = samples.pruned_network()
+    library = net.check(*outputs, target=gpu)
     assert [choice.method for choice in choices(library)] == ["dense", "sparse"]
     assert len(library.kernels) == 3  # The bias, the shortcut and the activation are fused.
 
