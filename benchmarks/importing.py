@@ -12,7 +12,7 @@ import numpy as np
 
 import relay_sparse as relay
 from models.builder import ModelBuilder, Sparse
-from relay_sparse import isolation
+from relay_sparse.tools import isolation
 
 WIDTH = 1024
 LAYER_MEGABYTES = 4 * WIDTH * WIDTH / 1e6

@@ -18,7 +18,7 @@ from ai_edge_litert.interpreter import Interpreter
 import relay_sparse as relay
 from models.builder import ModelBuilder
 from models.fetch import fetch
-from relay_sparse.measure import alternate, resident_bytes
+from relay_sparse.tools.bench import alternate, resident_bytes
 
 RUNS = 100_000
 

@@ -11,10 +11,10 @@ from ai_edge_litert import schema_py_generated as schema
 
 from models.builder import serialize
 from models.fetch import fetch
-from relay_sparse import measure
 from relay_sparse.errors import UnsupportedOperatorError
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.runtime.array_files import random_inputs
+from relay_sparse.tools import bench as measure
 
 from . import runtimes
 from .timing import OURS, Ratio, Settings, Table

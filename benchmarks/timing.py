@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from relay_sparse.measure import alternate
+from relay_sparse.tools.bench import alternate
 
 Runner = Callable[[], object]
 OURS = "ours"

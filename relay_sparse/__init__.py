@@ -22,11 +22,11 @@ _SUBMODULES = (
     "topi",
 )
 _NAMES_BY_MODULE = {
-    ".builder": "build",
-    ".compiler": "compile",
+    ".driver.build": "build",
+    ".driver.compile": "compile",
     ".errors": "InvalidModelError UnsupportedOperatorError",
-    ".evaluator": "create_executor",
-    ".expr": "var const Function Tuple TensorType Any add subtract multiply divide",
+    ".driver.evaluator": "create_executor",
+    ".ops.expressions": "var const Function Tuple TensorType Any add subtract multiply divide",
     ".ops.reduce": "sum prod max min mean variance std all any argmax argmin logsumexp "
     "collapse_sum_to comm_reducer",
     ".ops.sparse_to_dense": "sparse_to_dense",

@@ -3,7 +3,7 @@
 import pytest
 import tvm
 
-from relay_sparse.targets import resolve_target
+from relay_sparse.backends.targets import resolve_target
 
 GPU_NAMES = ("pocl", "cuda")
 NAMES = ("llvm", *GPU_NAMES)

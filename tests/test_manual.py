@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from relay_sparse import cli
 from relay_sparse.frontends import table
+from relay_sparse.tools import cli
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

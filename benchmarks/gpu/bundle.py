@@ -19,7 +19,7 @@ import typing_extensions
 
 import relay_sparse as relay
 from models import fetch
-from relay_sparse.targets import resolve_target
+from relay_sparse.backends.targets import resolve_target
 
 from . import answers, cubins
 from .workloads import WORKLOADS
@@ -39,7 +39,7 @@ def copy_runtime(folder: Path, python: str | None) -> None:
         shutil.copytree(source, folder / "python" / source.name, ignore=ignore)
 
     copy(Path(tvm.__file__).parent, "libtvm_compiler.so", "relax", "web")
-    copy(Path(relay.__file__).parent, "frontends", "kernels", "passes")
+    copy(Path(relay.__file__).parent, "frontends", "kernels", "passes", "layers", "ir")
     copy(HERE)
     shutil.copy(typing_extensions.__file__, folder / "python")
     shutil.copy(HERE / "launcher.py", folder / "run.py")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import te, tirx
 
-from ..targets import on_gpu
+from .lowering import on_gpu
 from .scalars import (
     INDEX,
     Expr,

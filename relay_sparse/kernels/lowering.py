@@ -1,9 +1,12 @@
-"""Whether an operator is being lowered by our pipeline, which will write its loops after fusion."""
+"""What an operator may know of the build that is lowering it."""
 
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from tvm.target import Target
+
+# Whether our pipeline is lowering it, which will write its loops after fusion.
 scheduled_later = ContextVar("scheduled_later", default=False)
 
 
@@ -14,3 +17,12 @@ def scheduling_after_fusion() -> Iterator[None]:
         yield
     finally:
         scheduled_later.reset(token)
+
+
+def is_gpu(target: Target | None) -> bool:
+    return target is not None and "gpu" in target.keys
+
+
+def on_gpu() -> bool:
+    """Whether the build in progress is for a GPU."""
+    return is_gpu(Target.current(allow_none=True))

@@ -7,8 +7,8 @@ import tvm
 from tvm import relax, te
 from tvm_ffi.dataclasses import py_class
 
+from ..backends import dispatch
 from ..kernels import csr as compute
-from ..kernels import dispatch
 from ..kernels.csr import Csr, Product
 from ..kernels.scalars import as_index, provably_different, static
 from .registry import Operand, Operator, as_tensor, operand, tensor_type

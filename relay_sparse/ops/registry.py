@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from ..kernels import dispatch
+from ..backends import dispatch
+from ..kernels.lowering import on_gpu
 from ..kernels.scalars import INDEX, Expr, folded
-from ..targets import on_gpu
 
 # infer(call) gives the result's type; lower(builder, call) gives the call to a kernel.
 Infer = Callable[[relax.Call], tvm.ir.Type]
@@ -46,10 +46,33 @@ class Operator:
         return _rank_only(result) if any(map(_lacks_extents, call.args)) else result
 
     def _legalize(self, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-        if any(map(_lacks_extents, call.args)):
-            call = self(*(with_extents(builder, arg) for arg in call.args), attrs=call.attrs)
-        lowered = self._lower(builder, call)
+        lowered = self._lower(builder, self._with_extents(builder, call))
         return dispatch.with_gpu_loops(builder, lowered) if on_gpu() else lowered
+
+    def _with_extents(self, builder: relax.BlockBuilder, call: relax.Call) -> relax.Call:
+        if not any(map(_lacks_extents, call.args)):
+            return call
+        return self(*(with_extents(builder, arg) for arg in call.args), attrs=call.attrs)
+
+
+class Compound(Operator):
+    """An operator that is defined by other operators, which `define(builder, call)` emits.
+
+    It keeps its name until a backend has seen it. If no rule takes it whole, it becomes its
+    definition, and the parts get kernels of their own.
+    """
+
+    by_op: ClassVar[dict[tvm.ir.Op, "Compound"]] = {}
+
+    def __init__(self, name: str, infer: Infer, define: Lower) -> None:
+        super().__init__(name, infer, define)
+        self.by_op[self.op] = self
+
+    def expand(self, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        return self._lower(builder, self._with_extents(builder, call))
+
+    def _legalize(self, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        return self.expand(builder, call)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 from tvm_ffi.dataclasses import py_class
 
-from ..kernels import dispatch
+from ..backends import dispatch
 from ..kernels.scalars import provably_different, static
 from .registry import (
     Operand,

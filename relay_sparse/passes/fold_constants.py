@@ -11,9 +11,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from ..ir.graph import Graph, Replacement, Var, operands, rewrite, shape_of
 from ..kernels.scalars import substitute
 from ..ops.registry import constant_array
-from .graph import Graph, Replacement, Var, operands, rewrite, shape_of
 
 # A fill or a broadcast may be cheaper to run than to store.
 _GROWTH_LIMIT = 1 << 22

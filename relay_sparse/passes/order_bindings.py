@@ -10,8 +10,8 @@ import heapq
 import tvm
 from tvm import relax
 
+from ..ir.graph import Var
 from ..kernels.scalars import find_all
-from .graph import Var
 
 
 def order_bindings(mod: tvm.IRModule) -> tvm.IRModule:

@@ -10,16 +10,17 @@ from tvm.relax import transform
 from tvm.relax.backend.cpu_generic import pipeline as stock
 from tvm.target import Target
 
-from ..kernels.cpu.schedule import schedule as schedule_for_cpu
-from ..kernels.lowering import scheduling_after_fusion
+from ..backends.cpu.planner import lower_layers
+from ..backends.cpu.schedule import schedule as schedule_for_cpu
+from ..backends.cpu.skip_dense import skip_dense
+from ..backends.gpu import steps as gpu
+from ..backends.targets import TargetLike, resolve_target
+from ..ir.origins import KernelReport, LayerChoice, Origins
+from ..kernels.lowering import is_gpu, scheduling_after_fusion
 from ..runtime.threads import resolve_threads
-from ..targets import TargetLike, is_gpu, resolve_target
-from . import gpu
-from .cpu_layers import lower_layers
+from .expand_compounds import expand_compounds
 from .fold_constants import fold_constants
 from .order_bindings import order_bindings
-from .origins import KernelReport, LayerChoice, Origins
-from .skip_dense import skip_dense
 from .split_static import split_static
 
 __all__ = ["KernelReport", "LayerChoice", "compile_module", "pipeline"]
@@ -82,6 +83,7 @@ def _steps(
             transform.DecomposeOpsForInference(), transform.ConvertToDataflow(1)
         ),
         "remember_source": origins.remember_source,
+        "expand_compounds": expand_compounds,
         "fold_constants": lambda mod: fold_constants(mod, _evaluate),
         **(gpu.layer_steps(origins) if is_gpu(target) else _cpu_layers(origins, threads)),
         "legalize": _sequence(

@@ -3,8 +3,8 @@
 import tvm
 from tvm import relax, tirx
 
+from ..ir.graph import operands
 from ..runtime.manifest import COMPUTE_FUNCTION, PREPARE_FUNCTION
-from .graph import operands
 
 _FREES = "relax.vm.kill_object"
 # None of these reads a tensor's elements.

@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
-from ..kernels import dispatch
+from ..backends import dispatch
 from ..ops.registry import Operand
 from ..ops.sparse_to_dense import check_arguments
 from . import sparse

@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import te
 
-from ..kernels import dispatch
+from ..backends import dispatch
 from ..kernels.csr import Csr, Product
 from ..kernels.scalars import provably_different
 from ..ops.csr import check_matrix

@@ -17,8 +17,8 @@ import numpy as np
 import relay_sparse as relay
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.runtime.array_files import random_inputs
-from relay_sparse.testing import litert
-from relay_sparse.testing.compare import compare
+from relay_sparse.tools.conformance import litert
+from relay_sparse.tools.conformance.compare import compare
 
 TOLERANCE = 1e-4
 

@@ -5,7 +5,7 @@ import numpy as np
 import relay_sparse as relay
 from models.builder import ModelBuilder
 from relay_sparse.frontends.reader import read_model
-from relay_sparse.testing import litert
+from relay_sparse.tools.conformance import litert
 
 
 class Case(ModelBuilder):

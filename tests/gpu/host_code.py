@@ -4,9 +4,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from relay_sparse.kernels.gpu.launch import ARGUMENT_DTYPES
+from relay_sparse.backends.gpu.launch import ARGUMENT_DTYPES
+from relay_sparse.kernels.lowering import is_gpu
 from relay_sparse.kernels.scalars import dtype_of, find_all
-from relay_sparse.targets import is_gpu
 
 
 def host_accesses(function):

@@ -11,9 +11,9 @@ from tvm.support import nvcc
 
 import relay_sparse as relay
 from benchmarks.gpu import cubins
+from relay_sparse.backends.targets import resolve_target
 from relay_sparse.kernels.builder import extern
 from relay_sparse.runtime.cuda import precise_math
-from relay_sparse.targets import resolve_target
 from tests.gpu import samples
 from tests.gpu.host_code import HostCodeCheck
 from tests.networks import Network, every_layer

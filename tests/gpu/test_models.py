@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import relay_sparse as relay
 from models import fetch
 from tests import devices
+from tests.backends.cpu.test_layers import choices, geometries
 from tests.conformance.run import check_model
 from tests.gpu import samples
 from tests.networks import Network, every_layer
-from tests.passes.test_cpu_layers import choices, geometries
 
 ROOT = Path(__file__).parents[2]
 PRUNED = "face_detection_full_range_sparse.tflite"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tvm import te
 
 import relay_sparse as relay
-from relay_sparse.targets import resolve_target
+from relay_sparse.backends.targets import resolve_target
 from tests import devices
 from tests.ops.support import assert_same, both_executors, compiled, messy_csr, variable_for
 

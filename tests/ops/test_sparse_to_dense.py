@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tvm import relax, te
 
 import relay_sparse as relay
-from relay_sparse.expr import as_module
-from relay_sparse.targets import resolve_target
+from relay_sparse.backends.targets import resolve_target
+from relay_sparse.ops.expressions import as_module
 from tests import devices
 from tests.ops.support import assert_same, both_executors, compiled, variable_for
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tvm import relax
 
 import relay_sparse as relay
-from relay_sparse.expr import as_module
+from relay_sparse.ops.expressions import as_module
 from relay_sparse.passes.pipeline import pipeline
 from tests.networks import Network, activate
 from tests.ops.support import assert_same, compiled, variable_for

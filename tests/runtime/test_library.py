@@ -12,7 +12,8 @@ import tvm.rpc
 from numpy.testing import assert_array_equal
 
 import relay_sparse as relay
-from relay_sparse import describe, graph_executor
+from relay_sparse import graph_executor
+from relay_sparse.driver import manifest_writer as describe
 from relay_sparse.runtime import library
 from tests.runtime import samples
 from tests.runtime.samples import W, X

@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import relay_sparse as relay
-from relay_sparse.measure import resident_bytes
 from relay_sparse.runtime.model import CompiledModel
+from relay_sparse.tools.bench import resident_bytes
 from tests.runtime import samples
 from tests.runtime.samples import W, X
 

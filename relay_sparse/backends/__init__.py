@@ -1,0 +1,1 @@
+"""What turns layers and operators into code for one kind of machine."""

@@ -1,0 +1,119 @@
+"""float32 exp, sigmoid, tanh and erf as arithmetic, because LLVM calls libm one lane at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...kernels.scalars import PURE, Expr, element_dtype, lanes_of, splat, vector_dtype
+
+# Adding this rounds a small float to an integer, which is left in the low mantissa bits.
+_ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B400000
+# ln 2 in two parts; the first has few bits, so its multiples are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
+_TANH_SERIES = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
+_ERF_SERIES = [
+    2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)
+]
+# Abramowitz and Stegun's formula 7.1.26 for erfc; its absolute error is below 1.5e-7.
+_ERFC_SCALE = 0.3275911
+_ERFC_SERIES = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+
+
+def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    name = tirx.Var("x", value.ty)
+    return tirx.Let(name, value, body(name))
+
+
+def _like(x: Expr, number: float) -> Expr:
+    return splat(tirx.const(number, "float32"), lanes_of(x))
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = _like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + _like(x, coefficient)
+    return total
+
+
+def _exp(x: Expr) -> Expr:
+    integers, floats = (vector_dtype(dtype, lanes_of(x)) for dtype in ("int32", "float32"))
+
+    def power_of_two(exponent: Expr) -> Expr:
+        return tirx.reinterpret(floats, (exponent + 127) << 23)
+
+    def scaled(clamped: Expr, n: Expr) -> Expr:
+        whole = n.astype(floats)
+        rest = clamped - whole * _like(x, _LN2_HIGH) - whole * _like(x, _LN2_LOW)
+        series = _let(rest, lambda r: _polynomial(r, _EXP_SERIES))
+        # Two factors reach both the subnormals and infinity.
+        return series * power_of_two(n >> 1) * power_of_two(n - (n >> 1))
+
+    def reduced(clamped: Expr) -> Expr:
+        rounded = clamped * _like(x, 1 / math.log(2)) + _like(x, _ROUNDER)
+        n = tirx.reinterpret(integers, rounded) - _ROUNDER_BITS
+        return _let(n, lambda n: scaled(clamped, n))
+
+    # With the constant first, min and max pass NaN through.
+    return _let(tirx.Min(_like(x, 89), tirx.Max(_like(x, -104), x)), reduced)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return _like(x, 1) / (_like(x, 1) + _exp(x * _like(x, -1)))
+
+
+def _odd(x: Expr, limit: float, series: Sequence[float], far: Callable[[Expr], Expr]) -> Expr:
+    """An odd function: a power series within `limit` of zero, and `far(|x|)` beyond."""
+
+    def pick(x: Expr) -> Expr:
+        size = tirx.abs(x)
+        outer = _let(far(size), lambda y: tirx.Select(x < _like(x, 0), y * _like(x, -1), y))
+        return tirx.Select(size < _like(x, limit), x * _polynomial(x * x, series), outer)
+
+    return _let(x, pick)
+
+
+def _tanh(x: Expr) -> Expr:
+    one, two = _like(x, 1), _like(x, 2)
+    return _odd(x, 0.4, _TANH_SERIES, lambda size: one - two / (_exp(size * two) + one))
+
+
+def _erf(x: Expr) -> Expr:
+    def far(size: Expr) -> Expr:
+        one = _like(x, 1)
+        series = _let(
+            one / (one + size * _like(x, _ERFC_SCALE)), lambda t: _polynomial(t, _ERFC_SERIES)
+        )
+        return one - series * _exp(size * size * _like(x, -1))
+
+    return _odd(x, 0.5, _ERF_SERIES, far)
+
+
+def _intrinsic(name: str, expansion: Callable[[Expr], Expr]) -> str:
+    """An operator that is expanded only after TVM's simplifier, which cannot copy a Let."""
+    operator = f"tirx.relay_sparse.{name}"
+    tvm.ir.register_op_attr(operator, "TCallEffectKind", PURE)
+    tirx.register_intrin_lowering(operator, "default", f=lambda call: expansion(call.args[0]))
+    return operator
+
+
+_REPLACEMENTS = {
+    f"tirx.{name}": _intrinsic(name, expansion)
+    for name, expansion in {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf}.items()
+}
+
+
+def replace_transcendentals(node: Any) -> Any:
+    def replace(call: Expr) -> Expr:
+        operator = _REPLACEMENTS.get(getattr(call.op, "name", ""))
+        if operator is None or element_dtype(call) != "float32":
+            return call
+        return tirx.call_intrin(call.ty, operator, call.args[0])
+
+    return tvm_ffi.structural_map(node, (tvm.ir.Call, replace))

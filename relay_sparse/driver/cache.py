@@ -1,0 +1,105 @@
+"""Exported libraries kept on disk, so that a model is compiled once.
+
+An entry appears by an atomic rename and is never changed, so processes share the folder without
+locks. At worst two of them build the same entry.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import shutil
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import tvm
+import tvm_ffi
+from tvm.support import cc
+
+from ..runtime.files import STAGING_PREFIX
+
+_DEFAULT_MEGABYTES = 2048
+_ENTRY_PATTERN = "[0-9a-f]" * 64 + ".so"
+_ABANDONED_AFTER_SECONDS = 24 * 3600
+
+
+def directory() -> Path:
+    chosen = os.environ.get("RELAY_SPARSE_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("relay-sparse")
+
+
+def size_limit() -> int:
+    """In bytes. Zero turns the cache off."""
+    setting = os.environ.get("RELAY_SPARSE_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+    if not setting.isdecimal():
+        raise ValueError(f"RELAY_SPARSE_CACHE_MB must be a whole number, got {setting!r}")
+    return int(setting) << 20
+
+
+def entry_for(model: bytes, options: dict[str, Any]) -> Path:
+    """Where the library for this model, these options and the installed code belongs."""
+    description = {
+        "model": hashlib.sha256(model).hexdigest(),
+        "options": options,
+        "versions": [tvm.__version__, tvm_ffi.__version__, np.__version__],
+        "source": _source_digest(),
+        "cuda": {name: value for name, value in os.environ.items() if name.startswith("TVM_CUDA_")},
+    }
+    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
+    return directory() / f"{digest.hexdigest()}.so"
+
+
+def store(entry: Path, export: Callable[[Path], None]) -> bool:
+    """Have `export` write `entry` atomically. A failure is only a warning."""
+    try:
+        if cc.get_cc() is None:
+            raise FileNotFoundError("there is no C compiler to link it")
+        # Entries are native code, so nobody else may write them.
+        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        export(entry)
+    except (OSError, RuntimeError) as error:
+        warnings.warn(f"the build was not cached: {error}", stacklevel=4)
+        return False
+    return True
+
+
+def mark_used(entry: Path) -> None:
+    with contextlib.suppress(OSError):  # A read-only cache still serves.
+        os.utime(entry)
+
+
+def trim() -> None:
+    """Delete the least recently used entries beyond the limit, and what killed builds left."""
+    entries = []
+    for path in directory().glob(_ENTRY_PATTERN):
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            entries.append((status.st_mtime_ns, status.st_size, path))
+    room = size_limit()
+    for _, size, path in sorted(entries, reverse=True):
+        if size <= room:
+            room -= size
+        else:
+            path.unlink(missing_ok=True)
+    for folder in directory().glob(f"{STAGING_PREFIX}*"):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Covers the version number, and also edits to a checkout."""
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256()
+    for folder, subfolders, files in os.walk(package, followlinks=True):
+        subfolders.sort()
+        for path in (Path(folder, name) for name in sorted(files) if name.endswith(".py")):
+            digest.update(f"{path.relative_to(package)}\0".encode() + path.read_bytes())
+    return digest.hexdigest()

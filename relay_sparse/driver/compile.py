@@ -1,0 +1,227 @@
+"""`compile`: from a model file to something to call, through the build cache.
+
+The importer and the passes are imported only when a build is needed, which a cache hit avoids.
+"""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tvm
+from tvm.runtime import Device
+from tvm.support import cc
+
+from ..backends.targets import architecture, cpu_features, resolve_target
+from ..errors import InvalidModelError
+from ..runtime.files import PathLike, replacing
+from ..runtime.library import (
+    ELF_MAGIC,
+    Library,
+    check_elf,
+    load_module,
+    require_cpu,
+    require_device,
+)
+from ..runtime.model import CompiledModel
+from . import cache as build_cache
+
+if TYPE_CHECKING:
+    from .build import BuiltLibrary
+
+_FRONTENDS = "relay_sparse.frontends"
+# Other targets may keep state outside the library, in the process that built it.
+_CACHED_TARGETS = ("llvm", "cuda")
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """Everything but the model that decides what is built."""
+
+    target: Any = "llvm"
+    shape_dict: Mapping[Any, Any] | None = None
+    dtype_dict: Mapping[Any, str] | None = None
+    signature: str | None = None
+    threads: int | None = None
+    op_converter: Any = None
+
+
+def compile(
+    model: Any,
+    target: Any = "llvm",
+    *,
+    device: Device | None = None,
+    cache: bool = True,
+    on_stage: Callable[[str], None] = lambda stage: None,
+    **options: Any,
+) -> CompiledModel:
+    """Compile a TFLite model (a path, bytes or a `tflite.Model`), or open an exported library.
+
+    The options are `threads`, and `from_tflite`'s `shape_dict`, `dtype_dict`, `signature` and
+    `op_converter`. `on_stage` hears of each slow step as it starts.
+    """
+    chosen = BuildOptions(target, **options)
+    if is_library(model):
+        if chosen != BuildOptions(threads=chosen.threads):
+            raise ValueError(f"{model} is already compiled, so only its threads can be chosen")
+        return CompiledModel(load_module(model), device, chosen.threads)
+    entry = _cache_entry(model, chosen) if cache else None
+    library = _load_entry(entry) if entry else None
+    if library is None:
+        require_runnable(target, device)
+        library = built = build_model(model, chosen, on_stage)
+        if entry and _store(built, entry, on_stage):
+            # The file's code is ready to run, and holds no copy of the source and its weights.
+            library = _load_entry(entry) or built
+            build_cache.trim()
+    return CompiledModel(library, device)
+
+
+def export(
+    model: Any,
+    path: PathLike,
+    options: BuildOptions,
+    *,
+    cross_compiler: str | None = None,
+    cache: bool = True,
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> None:
+    """Compile a TFLite model to a file, which need not be able to run on this machine."""
+    target = resolve_target(options.target)
+    is_archive = Path(path).suffix == ".tar"
+    linker = cross_compiler or cc.get_cc()
+    if not is_archive:
+        if linker is None or shutil.which(linker) is None:
+            raise ValueError(f"linking needs a C compiler, and {linker or 'gcc'} was not found")
+        built_for = architecture(target.host or target)
+        if cross_compiler is None and built_for != architecture(resolve_target("llvm")):
+            raise ValueError(
+                f"linking for {built_for} needs a cross-compiler: name one, such as "
+                f"{built_for}-linux-gnu-gcc, or write a .tar, which is linked where it is loaded"
+            )
+    entry = _cache_entry(model, options) if cache and not (cross_compiler or is_archive) else None
+    if entry and _copy_entry(entry, path):
+        return
+    library = build_model(model, options, on_stage)
+    if entry and _store(library, entry, on_stage):
+        copied = _copy_entry(entry, path)
+        build_cache.trim()
+        if copied:
+            return
+    on_stage("Linking")
+    try:
+        library.export_library(path, **({} if is_archive else {"cc": linker}))
+    except RuntimeError as error:
+        distinct_lines = dict.fromkeys(str(error).splitlines())
+        raise OSError(f"{linker} could not link the library: {' '.join(distinct_lines)}") from error
+
+
+def build_model(
+    model: Any, options: BuildOptions, on_stage: Callable[[str], None] = lambda stage: None
+) -> "BuiltLibrary":
+    """Import and build, with no cache."""
+    on_stage("Importing")
+    from ..frontends import from_tflite
+    from .build import BUILD_LOCK, build
+
+    if is_library(model):
+        raise ValueError(f"{model} is already compiled; this needs the .tflite file")
+    converter = {"op_converter": options.op_converter} if options.op_converter else {}
+    with BUILD_LOCK:
+        mod, params = from_tflite(
+            model, options.shape_dict, options.dtype_dict, signature=options.signature, **converter
+        )
+    on_stage("Compiling")
+    return build(mod, options.target, params=params, threads=options.threads)
+
+
+def require_runnable(target: Any, device: Device | None = None) -> None:
+    """Say that a GPU or a CPU feature is absent before the build, not after it."""
+    resolved = resolve_target(target)
+    require_device(device or tvm.device_from_target(resolved))
+    require_cpu(architecture(resolved.host or resolved), cpu_features(resolved))
+
+
+def is_library(model: Any) -> bool:
+    if not isinstance(model, str | os.PathLike):
+        return False
+    with open(model, "rb") as file:
+        return file.read(len(ELF_MAGIC)) == ELF_MAGIC
+
+
+def model_bytes(model: Any) -> bytes:
+    if isinstance(model, str | os.PathLike):
+        return Path(model).read_bytes()
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if not hasattr(model, "_tab"):
+        raise TypeError(f"expected a path, bytes or a tflite.Model, got {type(model).__name__}")
+    return bytes(model._tab.Bytes)
+
+
+def _cache_entry(model: Any, options: BuildOptions) -> Path | None:
+    """None for a build that depends on something that no key can describe."""
+    target = resolve_target(options.target)
+    context = tvm.transform.PassContext.current()
+    frontends = sys.modules.get(_FRONTENDS)
+    runs_user_code = (
+        options.op_converter
+        or context.instruments
+        or (frontends and frontends.has_user_operators())
+    )
+    if runs_user_code or target.kind.name not in _CACHED_TARGETS or not build_cache.size_limit():
+        return None
+    return build_cache.entry_for(
+        model_bytes(model),
+        {
+            "target": str(target),
+            "shapes": _shapes_key(options.shape_dict or {}),
+            "dtypes": {repr(key): str(dtype) for key, dtype in (options.dtype_dict or {}).items()},
+            "signature": options.signature,
+            "threads": options.threads,
+            "passes": [context.opt_level, *map(str, (context.disabled_pass, context.config))],
+        },
+    )
+
+
+def _shapes_key(shapes: Mapping[Any, Any]) -> dict[str, list[Any]]:
+    """Symbols are numbered, because what matters is which dimensions share one."""
+    symbols: dict[int, int] = {}
+
+    def extent_key(extent: Any) -> Any:
+        if isinstance(extent, tvm.ir.Var):
+            return {"symbol": symbols.setdefault(extent.__chandle__(), len(symbols))}
+        return str(extent)
+
+    return {repr(key): [extent_key(extent) for extent in shape] for key, shape in shapes.items()}
+
+
+def _load_entry(entry: Path) -> Library | None:
+    try:
+        library = load_module(entry)
+    except (OSError, InvalidModelError):  # Absent, just evicted, or damaged: build it again.
+        return None
+    build_cache.mark_used(entry)
+    return library
+
+
+def _copy_entry(entry: Path, path: PathLike) -> bool:
+    with contextlib.ExitStack() as stack:
+        try:
+            check_elf(entry)
+            source = stack.enter_context(entry.open("rb"))
+        except (OSError, InvalidModelError):
+            return False
+        with replacing(path) as scratch, scratch.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+    build_cache.mark_used(entry)
+    return True
+
+
+def _store(library: "BuiltLibrary", entry: Path, on_stage: Callable[[str], None]) -> bool:
+    on_stage("Linking")
+    return build_cache.store(entry, library.export_library)

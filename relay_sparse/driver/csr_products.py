@@ -1,0 +1,102 @@
+"""The compiled products behind `A @ x`. Every extent is symbolic, so one build serves all."""
+
+import functools
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.target import Target
+
+from ..backends.cpu.csr import emit_product
+from ..backends.targets import resolve_target
+from ..errors import InvalidModelError
+from ..kernels.builder import Kernel
+from ..kernels.csr import Csr, Product
+from ..kernels.scalars import INDEX
+from ..ops import expressions as expr
+from ..ops.csr import product
+from ..passes.pipeline import compile_module
+from ..runtime.files import replacing
+from ..runtime.library import check_elf
+from . import cache
+from .build import BUILD_LOCK
+
+
+@functools.cache
+def on_cpu(dtype: str, index_dtype: str, rank: int) -> Callable[..., None]:
+    """(data, indices, indptr, x, out), where `x` and `out` are NumPy arrays of `rank`."""
+    target = resolve_target("llvm")
+    entry = cache.entry_for(b"A @ x", {"target": str(target), "kind": [dtype, index_dtype, rank]})
+    if cache.size_limit():
+        try:
+            check_elf(entry)
+            kernel = tvm_ffi.load_module(entry)["main"]
+        except (OSError, InvalidModelError):  # Absent or damaged: build it again.
+            pass
+        else:
+            cache.mark_used(entry)
+            return kernel
+    module = tvm.tirx.build(_cpu_function(target, dtype, index_dtype, rank), target)
+
+    def export(path: Path) -> None:
+        with replacing(path) as scratch:
+            module.export_library(str(scratch))
+
+    if cache.size_limit() and cache.store(entry, export):
+        cache.trim()
+    return module["main"]
+
+
+def _cpu_function(target: Target, dtype: str, index_dtype: str, rank: int) -> tirx.PrimFunc:
+    stored, rows, depth, columns = (
+        tirx.Var(name, INDEX) for name in ("stored", "rows", "depth", "columns")
+    )
+    width = [columns] * (rank - 1)
+    layouts = [
+        ([stored], dtype),
+        ([stored], index_dtype),
+        ([rows + 1], index_dtype),
+        ([depth, *width], dtype),
+        ([rows, *width], dtype),
+    ]
+    # NumPy aligns its arrays to their elements only, where TVM assumes 64 bytes.
+    buffers = [
+        tirx.decl_buffer(shape, kind, layout=None, data_alignment=4) for shape, kind in layouts
+    ]
+    with target:
+        k = Kernel()
+        *matrix, dense, out = map(k.view, buffers)
+        dense.shape, out.shape = [depth, *(width or [1])], [rows, *(width or [1])]
+        emit_product(k, Csr(*matrix), dense, None, out, Product())
+    return tirx.PrimFunc(buffers, k.finish()).with_attrs(
+        {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
+    )
+
+
+@functools.cache
+def on_gpu(device: Any, dtype: str, index_dtype: str) -> Callable[..., tvm.runtime.Tensor]:
+    """(data, indices, indptr, x) -> product, all of them tensors on `device`."""
+    stored = expr.Any()
+    layouts = [
+        ([stored], dtype),
+        ([stored], index_dtype),
+        ([None], index_dtype),
+        ([None, None], dtype),
+    ]
+    *matrix, dense = params = [
+        expr.var("operand", shape=shape, dtype=kind) for shape, kind in layouts
+    ]
+    with BUILD_LOCK:
+        mod = expr.as_module(expr.Function(params, product(Csr(*matrix), dense, Product())))
+        executable = compile_module(mod, Target.from_device(device))
+    main, lock = tvm.relax.VirtualMachine(executable, device)["main"], threading.Lock()
+
+    def multiply(*tensors: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
+        with lock:  # The VM is not reentrant.
+            return main(*tensors)
+
+    return multiply

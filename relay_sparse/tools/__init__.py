@@ -1,0 +1,1 @@
+"""The command, and what inspects, times, debugs and checks a model."""

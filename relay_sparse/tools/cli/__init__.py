@@ -1,0 +1,58 @@
+"""The `relay-sparse` command. Each verb parses its options, calls the library and prints."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from ... import __version__
+from ...errors import UnsupportedOperatorError
+from . import display, examining, running
+
+# What a user can cause. Anything else is a fault of ours, and keeps its traceback.
+_MISTAKES = (OSError, ValueError, IndexError, ModuleNotFoundError, UnsupportedOperatorError)
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _verb in (
+    running.run,
+    running.compile,
+    examining.inspect,
+    examining.check,
+    examining.bench,
+    examining.profile,
+):
+    app.command()(_verb)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"relay-sparse {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _verbs(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Compile and run TFLite models, above all sparse and pruned ones, with Apache TVM."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 1 if a model or a file failed its check or run, and with 2 after a mistake."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: display.note(f"warning: {message}")
+        try:
+            app(arguments, prog_name="relay-sparse")
+        except _MISTAKES as error:
+            display.note(f"error: {display.explain(error)}")
+            sys.exit(2)

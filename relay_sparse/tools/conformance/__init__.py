@@ -1,0 +1,1 @@
+"""Holding a compiled model to LiteRT's answers."""
