@@ -48,7 +48,9 @@ class Tensor:
     sparsity: Sparsity | None = None
     is_variable: bool = False
     unsupported: str | None = None  # Why no operator can use this tensor.
-    block_scales: int | None = None  # The tensor with a scale for each block of each row.
+    bits: int | None = None  # 4 or 2 for int4 and int2, whose `dtype` is int8.
+    block_scales: int | None = None  # The index of the tensor that has a scale for each block.
+    block_shape: tuple[int, ...] = ()  # A block's extent along each axis.
 
     def as_dense(self) -> Tensor:
         return replace(self, sparsity=None, data=None)

@@ -42,6 +42,14 @@ class Slot:
         parameters = self.tensor.quantization
         return self.dtype in QUANTIZED_DTYPES and bool(parameters and parameters.scales.any())
 
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest stored integer."""
+        if self.tensor.bits:
+            return -(2 ** (self.tensor.bits - 1)), 2 ** (self.tensor.bits - 1) - 1
+        bounds = np.iinfo(self.dtype)
+        return int(bounds.min), int(bounds.max)
+
     @functools.cached_property
     def quantization(self) -> Quantization:
         parameters = self.tensor.quantization
@@ -144,12 +152,11 @@ class Node:
     @functools.cached_property
     def custom_options(self) -> dict[str, Any]:
         """A custom operator's FlexBuffers map; `operator.custom_options` has the raw bytes."""
-        content = self.operator.custom_options
-        if not content:
-            return {}
-        entries = flexbuffers.GetRoot(content).AsMap
-        require(len(entries) <= len(content), "the custom options are corrupt")
-        return {key.AsKey: entries[position].Value for position, key in enumerate(entries.Keys)}
+        return _flexbuffer_map(self.operator.custom_options, "the custom options")
+
+    def map_option(self, name: str) -> dict[str, Any]:
+        """An option that holds a FlexBuffers map, such as `quant_spec`; empty if it is absent."""
+        return _flexbuffer_map(bytes(self.options[name] or ()), name)
 
     @functools.cached_property
     def outputs(self) -> list[Slot]:
@@ -159,3 +166,11 @@ class Node:
     def output(self) -> Slot:
         require(self.outputs, "it has no output")
         return self.outputs[0]
+
+
+def _flexbuffer_map(content: bytes, name: str) -> dict[str, Any]:
+    if not content:
+        return {}
+    entries = flexbuffers.GetRoot(content).AsMap
+    require(len(entries) <= len(content), f"the map in {name} is corrupt")
+    return {key.AsKey: entries[position].Value for position, key in enumerate(entries.Keys)}

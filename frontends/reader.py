@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
-import re
 import struct
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import tflite
-from flatbuffers.number_types import Int32Flags, Uint32Flags
 
 from relay_sparse.errors import InvalidModelError
 
-from . import limits, validation
+from . import limits, schema, validation
 from .model import (
     ABSENT,
     Level,
@@ -33,20 +29,12 @@ from .model import (
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | tflite.Model
 
-
-def _names(enum: type) -> dict[int, str]:
-    return {value: name for name, value in vars(enum).items() if isinstance(value, int)}
-
-
-OPCODES = _names(tflite.BuiltinOperator)
-_TYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
-_TYPES[19] = "int2"  # Newer than the `tflite` package.
-_PACKED_TYPES = {"int4": ("int8", 4), "int2": ("int8", 2)}
-_OPTION_TABLES = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
-_INDEX_VECTORS = _names(tflite.SparseIndexVector)
-_OPAQUE_TYPES = {"string", "variant", "complex128", "bfloat16"}
-_EXTERNAL_BUFFER_FIELD = 24  # Tensor.external_buffer, which is newer than the `tflite` package.
-_BLOCKWISE = 2
+_PACKED_BITS = {"int4": 4, "int2": 2}
+_INDEX_VECTORS = schema.names(tflite.SparseIndexVector)
+_OPAQUE_TYPES = {
+    *("string", "variant", "complex128", "bfloat16"),
+    *("uint4", "float8_e4m3fn", "float8_e5m2"),
+}
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the model",
     b"<": "a web page; download the raw file instead",
@@ -95,37 +83,32 @@ def _check_format(content: bytes) -> None:
     raise InvalidModelError("the file is not a TFLite model: it lacks the TFL3 identifier")
 
 
-def _array(vector: np.ndarray | int) -> np.ndarray:
-    """The generated accessors return 0 for an absent vector."""
-    return vector if isinstance(vector, np.ndarray) else np.empty(0, "int32")
-
-
-@functools.cache
-def _option_accessors(table: type) -> dict[str, Callable[[Any], Any]]:
-    members = vars(table)
-    helpers = re.compile(r"^(_|GetRootAs|Init$)|(HasIdentifier|AsNumpy|Length|IsNone)$")
-    return {
-        re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): members.get(f"{name}AsNumpy", member)
-        for name, member in members.items()
-        if not helpers.search(name)
-    }
-
-
 def _unpack(packed: np.ndarray, dtype: str, bits: int) -> np.ndarray:
     """Several values to a byte, the first in its lowest bits."""
     parts = [(packed.view(dtype) << shift) >> (8 - bits) for shift in range(8 - bits, -1, -bits)]
     return np.stack(parts, axis=-1).ravel()
 
 
-def _block_scales(quantization: Any) -> int | None:
-    """The `tflite` package is older than BlockwiseQuantization, so its fields go by offset."""
-    if quantization is None or quantization.DetailsType() != _BLOCKWISE:
+def _details(quantization: Any) -> str | None:
+    """The name of the table that takes the place of plain scales and zero points."""
+    if quantization is None or not quantization.DetailsType() or quantization.Details() is None:
         return None
-    details = quantization.Details()
-    if details is None:
-        return None
-    scales, zero_points = (details.GetSlot(field, 0, Int32Flags) for field in (4, 6))
-    return scales if zero_points == ABSENT else None
+    kind = quantization.DetailsType()
+    return schema.QUANTIZATION_DETAILS.get(kind, f"quantisation details of type {kind}")
+
+
+def _unsupported(tensor: Any, dtype: str) -> str | None:
+    """Why no operator can use a tensor."""
+    if dtype in _OPAQUE_TYPES or tensor.Type() not in schema.TYPES:
+        return f"{dtype} tensors"
+    if schema.new_field(tensor._tab, "Tensor", "external_buffer"):
+        return "weights kept in a separate file (external_buffer)"
+    kind = _details(tensor.Quantization())
+    if kind != "BlockwiseQuantization":
+        return kind
+    if schema.new_field(tensor.Quantization().Details(), kind, "zero_points") != ABSENT:
+        return "blockwise quantisation with zero_points"
+    return None
 
 
 class _Reader:
@@ -164,7 +147,7 @@ class _Reader:
         return [getattr(parent, field)(position) for position in range(count)]
 
     def _vector(self, vector: np.ndarray | int) -> np.ndarray:
-        values = _array(vector)
+        values = schema.vector(vector)
         self._spend(values.size)
         return values
 
@@ -191,7 +174,7 @@ class _Reader:
         code = max(new, table.DeprecatedBuiltinCode())
         if code == tflite.BuiltinOperator.CUSTOM:
             return self._text(table.CustomCode()) or "CUSTOM"
-        return OPCODES.get(code, f"BUILTIN_{code}")
+        return schema.OPCODES.get(code, f"BUILTIN_{code}")
 
     def _subgraph(self, index: int, table: Any) -> Subgraph:
         tensors = enumerate(self._tables(table, "Tensors"))
@@ -212,14 +195,8 @@ class _Reader:
         signature = self._integers(table.ShapeSignatureAsNumpy())
         if len(signature) != len(shape):
             signature = shape
-        dtype = _TYPES.get(table.Type(), f"type {table.Type()}")
-        unsupported, block_scales = None, _block_scales(table.Quantization())
-        if dtype in _OPAQUE_TYPES or table.Type() not in _TYPES:
-            unsupported = f"{dtype} tensors"
-        elif table._tab.GetSlot(_EXTERNAL_BUFFER_FIELD, 0, Uint32Flags):
-            unsupported = "weights kept in a separate file"
-        elif block_scales is None and table.Quantization() and table.Quantization().DetailsType():
-            unsupported = "custom, multi-axis or asymmetric blockwise quantisation"
+        dtype = schema.TYPES.get(table.Type(), f"type {table.Type()}")
+        unsupported = _unsupported(table, dtype)
         sparsity = self._sparsity(table.Sparsity(), owner)
         raw = self._buffer(table.Buffer(), owner)
         data = None
@@ -228,7 +205,7 @@ class _Reader:
         return Tensor(
             index,
             name,
-            _PACKED_TYPES[dtype][0] if dtype in _PACKED_TYPES else dtype,
+            "int8" if dtype in _PACKED_BITS else dtype,
             shape,
             tuple(None if size < 0 else size for size in signature),
             data,
@@ -236,8 +213,19 @@ class _Reader:
             sparsity,
             bool(table.IsVariable()),
             unsupported,
-            block_scales,
+            bits=_PACKED_BITS.get(dtype),
+            **({} if unsupported else self._blocks(table.Quantization(), shape, owner)),
         )
+
+    def _blocks(self, quantization: Any, shape: tuple[int, ...], owner: str) -> dict[str, Any]:
+        if _details(quantization) is None:
+            return {}
+        fields = schema.fields(quantization.Details(), "BlockwiseQuantization")
+        block = self._integers(fields["block_shape"])
+        block = block or (*[1] * (len(shape) - 1), fields["block_size"])
+        if len(block) != len(shape) or min(block) < 1:
+            raise InvalidModelError(f"{owner} of shape {list(shape)} has blocks of {list(block)}")
+        return {"block_scales": fields["scales"], "block_shape": block}
 
     def _buffer(self, index: int, owner: str) -> np.ndarray:
         if index == 0:  # Reserved for tensors with no data.
@@ -246,7 +234,7 @@ class _Reader:
         buffer = self._root.Buffers(index)
         if buffer.Offset() > 1:
             return self._appended(buffer.Offset(), buffer.Size(), owner)
-        return _array(buffer.DataAsNumpy()).view("uint8")
+        return schema.vector(buffer.DataAsNumpy()).view("uint8")
 
     def _quantization(self, table: Any, shape: tuple[int, ...], owner: str) -> Quantization | None:
         if table is None or table.ScaleLength() == 0:
@@ -292,7 +280,7 @@ class _Reader:
     def _operator(self, index: int, table: Any) -> Operator:
         owner = f"operator {index}"
         validation.check_index(table.OpcodeIndex(), len(self._opcodes), "opcode", owner)
-        custom = _array(table.CustomOptionsAsNumpy())
+        custom = schema.vector(table.CustomOptionsAsNumpy())
         if table.LargeCustomOptionsOffset() > 1:
             custom = self._appended(
                 table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize(), owner
@@ -313,16 +301,12 @@ class _Reader:
             (operator.BuiltinOptionsType(), operator.BuiltinOptions()),
             (operator.BuiltinOptions2Type(), operator.BuiltinOptions2()),
         )
-        for names, (kind, union) in zip(_OPTION_TABLES, unions, strict=True):
+        for names, (kind, union) in zip(schema.OPTION_TABLES, unions, strict=True):
             if union is None or not kind or kind not in names:
                 continue
-            table_type = getattr(tflite, names[kind])
-            table = table_type()
-            table.Init(union.Bytes, union.Pos)
-            for name, accessor in _option_accessors(table_type).items():
-                value = accessor(table)
-                if accessor.__name__.endswith("AsNumpy"):
-                    value = tuple(self._vector(value).tolist())
+            for name, value in schema.fields(union, names[kind]).items():
+                if isinstance(value, np.ndarray):
+                    value = self._integers(value)
                 options[name] = self._text(value) if isinstance(value, bytes) else value
         return options
 
@@ -343,9 +327,8 @@ class _Reader:
 def _values(raw: np.ndarray, dtype: str, shape: tuple[int, ...] | None, owner: str) -> np.ndarray:
     """A view of a buffer as `dtype`: of `shape`, or flat if `shape` is None."""
     size = raw.size
-    if dtype in _PACKED_TYPES:
-        dtype, bits = _PACKED_TYPES[dtype]
-        raw = _unpack(raw, dtype, bits)
+    if dtype in _PACKED_BITS:
+        raw, dtype = _unpack(raw, "int8", _PACKED_BITS[dtype]), "int8"
     width = np.dtype(dtype).itemsize
     count = raw.size // width if shape is None else math.prod(shape)
     if raw.size < count * width:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from relay_sparse.frontends.reader import OPCODES
+from relay_sparse.frontends.schema import OPCODES
 from relay_sparse.frontends.table import CONVERTERS
 
 PAGE = Path(__file__).parents[2] / "docs/opcodes.md"
