@@ -101,7 +101,7 @@ def test_our_operators_are_scheduled_under_plain_tvm():
 
 def captured_calls(library):
     functions = library.executable.as_text().split("\n@")
-    captured = [text for text in functions if text.startswith("main_cuda_graph_capture")]
+    captured = [text for text in functions if "_cuda_graph_capture" in text.split()[0]]
     return [name for text in captured for name in re.findall(r"call +([a-z_]+) ", text)]
 
 

@@ -3,33 +3,51 @@
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
 from ...kernels.scalars import find_all
-from ...runtime.cuda import UNCAPTURED_FUNCTION
+from ...runtime import cuda_graphs
 
+_STOCK_RUN_OR_CAPTURE = "vm.builtin.cuda_graph.run_or_capture"
 # TVM launches the first and last kernel directly, and a graph of one saves nothing.
 _MIN_KERNELS = 4
 
 
 @tvm.transform.module_pass(opt_level=0, name="relay_sparse.capture_graphs")
 def capture_graphs(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-    functions = [name.name_hint for name, f in mod.functions_items() if _kernel_calls(mod, f)]
-    if functions != ["main"] or len(_kernel_calls(mod, mod["main"])) < _MIN_KERNELS:
-        return mod
-    plain = relax.utils.copy_with_new_vars(mod["main"])
-    mod = mod.clone()
-    # With this attribute TVM would take the later parameters never to move.
-    mod["main"] = _Fence(mod).visit_expr(mod["main"]).without_attr("num_input")
+    """Add a variant with graphs of each exported function. The function itself stays as it is,
+    for the stock runtime and for instruments, which cannot see into a graph."""
+    variants = tvm.IRModule(
+        {name: each for name, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)}
+    )
+    kernels = set(variants.get_global_vars())
+    for _, function in mod.functions_items():
+        if _is_worth_capturing(mod, function):
+            name = cuda_graphs.variant_of(function.attrs["global_symbol"])
+            copy = _Fence(mod).visit_expr(relax.utils.copy_with_new_vars(function))
+            # With `num_input`, TVM would take the later parameters never to move.
+            variants[name] = copy.without_attr("num_input").with_attr("global_symbol", name)
     with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
-        mod = relax.transform.RewriteCUDAGraph()(mod)
-    mod[UNCAPTURED_FUNCTION] = plain.with_attr("global_symbol", UNCAPTURED_FUNCTION)
+        variants = relax.transform.RewriteCUDAGraph()(variants)
+    mod = mod.clone()
+    for name, function in variants.functions_items():
+        if name not in kernels:
+            mod[name] = tvm_ffi.structural_map(function, (relax.ExternFunc, _with_our_capture))
     return mod
 
 
-def _kernel_calls(mod: tvm.IRModule, function: Any) -> list[relax.Call]:
-    calls = find_all(function, relax.Call) if isinstance(function, relax.Function) else []
-    return [call for call in calls if _kernel(mod, call) is not None]
+def _with_our_capture(callee: relax.ExternFunc) -> relax.ExternFunc:
+    is_stock = callee.global_symbol == _STOCK_RUN_OR_CAPTURE
+    return relax.ExternFunc(cuda_graphs.RUN_OR_CAPTURE) if is_stock else callee
+
+
+def _is_worth_capturing(mod: tvm.IRModule, function: Any) -> bool:
+    """Whether it is exported, and calls enough kernels and no function that may branch."""
+    if not isinstance(function, relax.Function) or "global_symbol" not in function.attrs:
+        return False
+    calls = [c for c in find_all(function, relax.Call) if isinstance(c.op, tvm.ir.GlobalVar)]
+    return len(calls) >= _MIN_KERNELS and all(_kernel(mod, call) is not None for call in calls)
 
 
 def _kernel(mod: tvm.IRModule, call: relax.Call) -> tirx.PrimFunc | None:
