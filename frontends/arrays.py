@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relax, te, tirx
 
-from relay_sparse.kernels.scalars import Expr, as_index, product
+from relay_sparse.kernels.scalars import Expr, as_index, dtype_of, is_float, product
 
 from .graph import Graph, Rule, Value
-from .symbolic import all_of, any_of, divisor, is_static, minimum, require, select
+from .symbolic import all_of, any_of, divisor, is_static, minimum, require, select, shape_text
 
 Index = list[Expr]
 _FOLDED_ELEMENTS = 64
@@ -39,16 +39,22 @@ def from_integers(elements: Sequence[Expr], shape: Sequence[int], dtype: str) ->
 
 
 def reshape(graph: Graph, value: Value, shape: Sequence[Expr]) -> Value:
-    if graph.same(graph.shape(value), shape):
+    source = graph.shape(value)
+    if graph.same(source, shape):
         return value
     if is_known(value) and is_static(*shape):
         return value.reshape(shape)
-    # As a ShapeExpr, because in a plain list Relax reads 0 as "copy this extent".
-    extents = relax.ShapeExpr([as_index(n) for n in shape])
-    if not is_static(*shape[1:], *graph.shape(value)[1:]):
+    if is_static(*source) != is_static(*shape) or len(shape) == 1:
+        # As for a bias or a scalar, whose size nothing else has compared.
+        fits = product(source) == product(shape)
+        if graph.simplify(fits) is not True:
+            problem = f"shape {shape_text(source)} cannot become {shape_text(shape)}"
+            return graph.view(value, shape, (fits, problem))
+    if not is_static(*shape[1:], *source[1:]):
         # TVM can take minutes to simplify a reshape's divisions by open extents; a view has none.
-        return relax.op.memory.view(graph.expr(value), extents)
-    return relax.op.reshape(graph.expr(value), extents)
+        return graph.view(value, shape)
+    # As a ShapeExpr, because in a plain list Relax reads 0 as "copy this extent".
+    return relax.op.reshape(graph.expr(value), relax.ShapeExpr([as_index(n) for n in shape]))
 
 
 def transpose(graph: Graph, value: Value, axes: Sequence[int]) -> Value:
@@ -64,16 +70,38 @@ def cast(graph: Graph, value: Value, dtype: str) -> Value:
         value = graph.expr(value)
     if graph.dtype(value) == dtype:
         return value
+    saturates = is_float(graph.dtype(value)) and np.dtype(dtype).kind in "iu"
     if is_known(value):
         graph.reserve(value.size * np.dtype(dtype).itemsize)
-        return value.astype(dtype)
+        return _truncate_known(value, dtype) if saturates else value.astype(dtype)
+    if saturates:
+        return elementwise(graph, lambda x: _truncate(x, dtype), value)
     return relax.op.astype(value, dtype)
+
+
+def _truncate(x: Expr, dtype: str) -> Expr:
+    """A float as an integer. As in LiteRT it saturates, and NaN becomes the greatest."""
+    limits, real = np.iinfo(dtype), "float64" if dtype_of(x) == "float64" else "float32"
+    x, low, past = (
+        x.astype(real),
+        *(tirx.const(float(n), real) for n in (limits.min, limits.max + 1)),
+    )
+    inside = tirx.Select(x < past, tirx.max(x, low), low)
+    return tirx.Select(x < past, inside.astype(dtype), tirx.max_value(dtype))
+
+
+def _truncate_known(value: np.ndarray, dtype: str) -> np.ndarray:
+    limits = np.iinfo(dtype)
+    fits = value < np.float64(limits.max + 1)
+    inside = np.where(fits, np.maximum(value, np.float64(limits.min)), 0).astype(dtype)
+    return np.where(fits, inside, np.array(limits.max, dtype))
 
 
 def concatenate(graph: Graph, values: Sequence[Value], axis: int, dtype: str) -> Value:
     shapes = [graph.shape(value) for value in values]
     require(all(len(shape) == len(shapes[0]) for shape in shapes), "the operands differ in rank")
-    before, after = shapes[0][:axis], shapes[0][axis + 1 :]
+    common = [next(filter(is_static, sizes), sizes[0]) for sizes in zip(*shapes, strict=True)]
+    before, after = common[:axis], common[axis + 1 :]
     values = [
         graph.with_shape(value, [*before, shape[axis], *after])
         for value, shape in zip(values, shapes, strict=True)
@@ -196,7 +224,9 @@ def broadcast_shape(graph: Graph, shapes: Sequence[Sequence[Expr]]) -> list[Expr
                 result[axis] = size
             elif not (graph.same([size], [1]) or graph.same([size], [current])):
                 fits = any_of(size == current, size == 1, current == 1)
-                rules.append((fits, f"shapes {[list(s) for s in shapes]} do not broadcast"))
+                rules.append(
+                    (fits, f"shapes {' and '.join(map(shape_text, shapes))} do not broadcast")
+                )
                 result[axis] = size if is_static(size) else select(current == 1, size, current)
     return graph.settle(result, *rules)
 

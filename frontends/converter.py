@@ -18,9 +18,12 @@ from .graph import Graph, Value, storage_dtype
 from .model import ABSENT, Model, Operator, Subgraph, Tensor
 from .node import Handle, Node, Operand, Slot
 from .reader import read_model
+from .schema import TYPES
 from .symbolic import is_static, require, support
 from .table import CONVERTERS, Converter, check_operands
 from .validation import check_index, check_shape
+
+_RESULT_TYPE_OPTIONS = ("output_type", "out_type", "idx_out_type")
 
 
 class OperatorConverter:
@@ -62,8 +65,8 @@ def reachable_operators(model: Model, entry: Subgraph) -> list[Operator]:
     while pending:
         for operator in pending.pop().operators:
             operators.append(operator)
-            for name, index in operator.options.items():
-                if name.endswith("subgraph_index") and index not in seen:
+            for index in operator.called_subgraphs:
+                if index not in seen:
                     check_index(index, len(model.subgraphs), "subgraph", operator)
                     seen.add(index)
                     pending.append(model.subgraphs[index])
@@ -150,8 +153,10 @@ class Walker:
         return [operand(index) for index in subgraph.outputs]
 
     def _call(self, node: Node, operands: list[Operand | None]) -> list[Value]:
+        support(node.operator.unsupported is None, str(node.operator.unsupported))
         converter = self._converters[node.operator.opcode]
         check_operands(converter, operands)
+        _check_result_type(node)
         self._graph.opcode = node.operator.opcode
         with np.errstate(all="ignore"):
             results = converter(node, *operands)
@@ -171,6 +176,14 @@ class Walker:
         if tensor.dtype == "int32" and graph.dtype(value) == "int64":
             # Shape arithmetic is done in int64.
             value = arrays.cast(graph, value, "int32")
+        if tensor.bits and graph.dtype(value) == "int8":
+            # int4 and int2 are computed in int8.
+            ends = Slot(tensor).limits
+            value = (
+                np.asarray(value.clip(*ends))
+                if arrays.is_known(value)
+                else relax.op.clip(value, *ends)
+            )
         if not isinstance(value, np.ndarray):
             value = graph.builder.emit(value, name)
         elif value.dtype == object and tensor.dtype in ("int32", "int64"):
@@ -183,6 +196,14 @@ class Walker:
         if isinstance(value, np.ndarray) or isinstance(value.ty.shape, relax.ShapeExpr):
             check_shape([n if is_static(n) else 1 for n in graph.shape(value)], tensor)
         return value
+
+
+def _check_result_type(node: Node) -> None:
+    """Converters go by the last output's type, and LiteRT by the option that repeats it."""
+    for name in _RESULT_TYPE_OPTIONS:
+        if node.options[name] and node.outputs:
+            wanted, tensor = TYPES[node.options[name]], node.outputs[-1].tensor
+            support(wanted == tensor.dtype, f"{name} {wanted} where {tensor} is {tensor.dtype}")
 
 
 def _stored_value(tensor: Tensor) -> np.ndarray | None:

@@ -18,7 +18,7 @@ from relay_sparse.ops.registry import constant_array
 
 from . import limits
 from .model import Model
-from .symbolic import all_of, clamp, counted_axis, is_static, require, select, support
+from .symbolic import all_of, clamp, counted_axis, is_static, require, select, shape_text, support
 from .validation import check_shape
 
 # A tensor: a Relax expression, or an array if its elements are known while importing. An array of
@@ -264,23 +264,30 @@ class Graph:
 
     def _named(self, shape: Sequence[Expr], rules: Sequence[Rule]) -> list[Expr]:
         shape = [self.simplify(extent) for extent in shape]
-        undecided = []
         nonnegative = all_of(*(extent >= 0 for extent in shape if not is_static(extent)))
-        for condition, problem in (*rules, (nonnegative, "a dimension is negative")):
+        undecided = self._undecided([*rules, (nonnegative, "a dimension is negative")])
+        # An extent with choices in it gets a name, or the expressions built on it grow too fast.
+        if not undecided and not any(find_all(shape, choice) for choice in _CHOICES):
+            return shape
+        axes = [i for i, n in enumerate(shape) if not (is_static(n) or isinstance(n, tirx.Var))]
+        names = self._checked_extents([shape[axis] for axis in axes] or [0], undecided)
+        for axis, symbol in zip(axes, names, strict=False):
+            shape[axis] = symbol
+        return shape
+
+    def _undecided(self, rules: Sequence[Rule]) -> list[Rule]:
+        """The rules that only a run can decide. One that is known to fail is an error now."""
+        undecided = []
+        for condition, problem in rules:
             condition = self.simplify(condition)
             if not is_static(condition):
                 undecided.append((condition, f"{self.opcode}: {problem}"))
             elif not condition:
                 raise InvalidModelError(problem)
-        # An extent with choices in it gets a name, or the expressions built on it grow too fast.
-        if not undecided and not any(find_all(shape, choice) for choice in _CHOICES):
-            return shape
-        axes = [i for i, n in enumerate(shape) if not (is_static(n) or isinstance(n, tirx.Var))]
-        extents = [shape[axis] for axis in axes] or [0]
-        checked = self.kernel(lambda: guards.checked_extents(extents, undecided))
-        for axis, symbol in zip(axes, self.extents(checked), strict=False):
-            shape[axis] = symbol
-        return shape
+        return undecided
+
+    def _checked_extents(self, extents: Sequence[Expr], rules: Sequence[Rule]) -> list[tirx.Var]:
+        return self.extents(self.kernel(lambda: guards.checked_extents(extents, rules)))
 
     def axes(self, axes: Sequence[Expr], rank: int) -> list[Expr]:
         """`axes` counted from the front, once they are in range."""
@@ -292,11 +299,25 @@ class Graph:
         actual = self.shape(value)
         if self.same(actual, shape):
             return value
-        problem = f"expected an operand of shape {list(shape)}, not {actual}"
+        problem = f"expected an operand of shape {shape_text(shape)}, not {shape_text(actual)}"
         require(len(actual) == len(shape), problem)
-        for have, want in zip(actual, shape, strict=True):
-            require(self.simplify(have == want) is not False, problem)
-        return self.builder.match_cast(self.expr(value), relax.TensorType(shape, self.dtype(value)))
+        equal = (
+            (have == want, f"{problem}: the sizes along axis {axis} differ")
+            for axis, (have, want) in enumerate(zip(actual, shape, strict=True))
+        )
+        return self.view(value, shape, *equal)
+
+    def view(self, value: Value, shape: Sequence[Expr], *rules: Rule) -> relax.Expr:
+        """The memory of `value` as a tensor of `shape`, once `rules` hold.
+
+        A `match_cast` would not do: TVM drops one between two open extents, and is then unable to
+        lower the operator that needed them equal.
+        """
+        undecided = self._undecided(rules)
+        # The offset is 0. It comes from the check so that no pass can move the view before that.
+        offset = self._checked_extents([0], undecided)[0] if undecided else None
+        extents = relax.ShapeExpr([as_index(n) for n in shape])
+        return self.expr(relax.op.memory.view(self.expr(value), extents, None, offset))
 
 
 def _element_at(array: np.ndarray, index: Sequence[Expr]) -> Expr:

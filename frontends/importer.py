@@ -10,12 +10,13 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from relay_sparse.errors import InvalidModelError
 from relay_sparse.kernels.scalars import Expr, as_index, folded
 
 from .calls import function_scope
 from .converter import OperatorConverter, Walker, check_supported
 from .graph import Graph, storage_dtype
-from .model import Signature, Tensor
+from .model import Model, Signature, Tensor
 from .node import Slot
 from .reader import ModelSource, read_model
 from .summary import output_aliases
@@ -35,7 +36,9 @@ def from_tflite(
     """Converts a TFLite model, given as a path, as bytes or as a `tflite.Model`.
 
     `shape_dict` and `dtype_dict` are keyed by an input's tensor name, signature name or position.
-    A dimension that is None, -1 or `Any()` stays open. `signature` picks an entry point by key.
+    A dimension that is None, -1 or `Any()` stays open. Other inputs have their stored shapes, or
+    if those do not fit the model, stay open where the file allows. `signature` picks an entry
+    point by key.
 
     Returns the module and its weights. `main` takes the inputs, then any state, then the weights.
     """
@@ -48,8 +51,25 @@ def from_tflite(
     shapes = _by_tensor(shape_dict or {}, entry, "shape_dict")
     _check_dtypes(_by_tensor(dtype_dict or {}, entry, "dtype_dict"), entry)
 
+    try:
+        return _convert(parsed, entry, shapes, op_converter)
+    except InvalidModelError:
+        # The converter stores an open dimension as 1, and a 1x1 image need not fit the model.
+        inputs = (entry.subgraph.tensors[index] for index in entry.subgraph.inputs)
+        opened = {x.index: x.shape_signature for x in inputs if None in x.shape_signature}
+        if opened.keys() <= shapes.keys():
+            raise
+    return _convert(parsed, entry, {**opened, **shapes}, op_converter)
+
+
+def _convert(
+    model: Model,
+    entry: Signature,
+    shapes: Mapping[int, Sequence[Any]],
+    op_converter: type[OperatorConverter],
+) -> tuple[tvm.IRModule, dict[str, tvm.runtime.Tensor]]:
     builder = relax.BlockBuilder()
-    graph = Graph(builder, parsed, owns_parameters=True)
+    graph = Graph(builder, model, owns_parameters=True)
     tensors = entry.subgraph.tensors
     inputs = [_input(graph, tensors[index], shapes.get(index)) for index in entry.subgraph.inputs]
     with function_scope(builder, "main", private=False):

@@ -51,6 +51,7 @@ class Tensor:
     bits: int | None = None  # 4 or 2 for int4 and int2, whose `dtype` is int8.
     block_scales: int | None = None  # The index of the tensor that has a scale for each block.
     block_shape: tuple[int, ...] = ()  # A block's extent along each axis.
+    has_block_shape: bool = False  # False for an older file, which gives only `block_size`.
 
     def as_dense(self) -> Tensor:
         return replace(self, sparsity=None, data=None)
@@ -75,6 +76,12 @@ class Operator:
     intermediates: tuple[int, ...]
     options: Options
     custom_options: bytes
+    unsupported: str | None = None  # What in its tables is from a newer schema.
+
+    @property
+    def called_subgraphs(self) -> list[int]:
+        single = [index for name, index in self.options.items() if name.endswith("subgraph_index")]
+        return [*single, *self.options.get("branch_subgraph_indices", ())]
 
     def __str__(self) -> str:
         return f"operator {self.index} ({self.opcode})"

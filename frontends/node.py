@@ -40,7 +40,8 @@ class Slot:
     @property
     def is_quantized(self) -> bool:
         parameters = self.tensor.quantization
-        return self.dtype in QUANTIZED_DTYPES and bool(parameters and parameters.scales.any())
+        has_scales = self.tensor.block_shape or (parameters and parameters.scales.any())
+        return self.dtype in QUANTIZED_DTYPES and bool(has_scales)
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -53,6 +54,7 @@ class Slot:
     @functools.cached_property
     def quantization(self) -> Quantization:
         parameters = self.tensor.quantization
+        support(not self.tensor.block_shape, f"blockwise quantisation here, as in {self.tensor}")
         require(parameters is not None, f"{self.tensor} has no quantisation parameters")
         assert parameters is not None
         scales, zero_points = parameters.scales, parameters.zero_points

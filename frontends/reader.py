@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tflite
 
-from relay_sparse.errors import InvalidModelError
+from relay_sparse.errors import InvalidModelError, UnsupportedOperatorError
 
 from . import limits, schema, validation
 from .model import (
@@ -26,6 +26,7 @@ from .model import (
     Subgraph,
     Tensor,
 )
+from .symbolic import support
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | tflite.Model
 
@@ -49,7 +50,7 @@ def read_model(source: ModelSource) -> Model:
     _check_format(content)
     try:
         model = _Reader(content).model()
-    except InvalidModelError:
+    except (InvalidModelError, UnsupportedOperatorError):
         raise
     except (struct.error, TypeError, ValueError, IndexError, OverflowError) as error:
         # These are how the flatbuffers package reports an offset that leaves the buffer.
@@ -94,27 +95,44 @@ def _details(quantization: Any) -> str | None:
     if quantization is None or not quantization.DetailsType() or quantization.Details() is None:
         return None
     kind = quantization.DetailsType()
-    return schema.QUANTIZATION_DETAILS.get(kind, f"quantisation details of type {kind}")
+    return schema.QUANTIZATION_DETAILS.get(
+        kind, schema.newer(f"quantisation details of type {kind}")
+    )
 
 
 def _unsupported(tensor: Any, dtype: str) -> str | None:
     """Why no operator can use a tensor."""
-    if dtype in _OPAQUE_TYPES or tensor.Type() not in schema.TYPES:
+    if tensor.Type() not in schema.TYPES:
+        return schema.newer(f"tensor {dtype}")
+    if dtype in _OPAQUE_TYPES:
         return f"{dtype} tensors"
     if schema.new_field(tensor._tab, "Tensor", "external_buffer"):
         return "weights kept in a separate file (external_buffer)"
-    kind = _details(tensor.Quantization())
-    if kind != "BlockwiseQuantization":
-        return kind
-    if schema.new_field(tensor.Quantization().Details(), kind, "zero_points") != ABSENT:
+    quantization = tensor.Quantization()
+    unknown = _unknown_field(tensor) or (quantization and _unknown_field(quantization))
+    kind = _details(quantization)
+    if unknown or kind != "BlockwiseQuantization":
+        return unknown or kind
+    if schema.new_field(quantization.Details(), kind, "zero_points") != ABSENT:
         return "blockwise quantisation with zero_points"
-    return None
+    return schema.unknown_field(quantization.Details(), kind)
+
+
+def _unknown_field(table: Any) -> str | None:
+    return schema.unknown_field(table._tab, type(table).__name__)
+
+
+def _known(table: Any) -> Any:
+    """`table`, unless it has a field whose effect cannot be told."""
+    unknown = _unknown_field(table)
+    support(unknown is None, str(unknown))
+    return table
 
 
 class _Reader:
     def __init__(self, content: bytes) -> None:
         self._content = content
-        self._root = tflite.Model.GetRootAs(content, 0)
+        self._root = _known(tflite.Model.GetRootAs(content, 0))
         self._entries_left = limits.ENTRIES_ALLOWANCE + limits.ENTRIES_PER_FILE_BYTE * len(content)
         self._opcodes = [self._opcode(code) for code in self._tables(self._root, "OperatorCodes")]
 
@@ -144,7 +162,9 @@ class _Reader:
     def _tables(self, parent: Any, field: str) -> list[Any]:
         count = getattr(parent, f"{field}Length")()
         self._spend(16 * count)
-        return [getattr(parent, field)(position) for position in range(count)]
+        tables = [getattr(parent, field)(position) for position in range(count)]
+        # An unknown field of a tensor or an operator matters only if that is used.
+        return tables if field in ("Tensors", "Operators") else list(map(_known, tables))
 
     def _vector(self, vector: np.ndarray | int) -> np.ndarray:
         values = schema.vector(vector)
@@ -221,23 +241,27 @@ class _Reader:
         if _details(quantization) is None:
             return {}
         fields = schema.fields(quantization.Details(), "BlockwiseQuantization")
-        block = self._integers(fields["block_shape"])
-        block = block or (*[1] * (len(shape) - 1), fields["block_size"])
+        given = self._integers(fields["block_shape"])
+        block = given or (*[1] * (len(shape) - 1), fields["block_size"])
         if len(block) != len(shape) or min(block) < 1:
             raise InvalidModelError(f"{owner} of shape {list(shape)} has blocks of {list(block)}")
-        return {"block_scales": fields["scales"], "block_shape": block}
+        return {
+            "block_scales": fields["scales"],
+            "block_shape": block,
+            "has_block_shape": bool(given),
+        }
 
     def _buffer(self, index: int, owner: str) -> np.ndarray:
         if index == 0:  # Reserved for tensors with no data.
             return np.empty(0, "uint8")
         validation.check_index(index, self._root.BuffersLength(), "buffer", owner)
-        buffer = self._root.Buffers(index)
+        buffer = _known(self._root.Buffers(index))
         if buffer.Offset() > 1:
             return self._appended(buffer.Offset(), buffer.Size(), owner)
         return schema.vector(buffer.DataAsNumpy()).view("uint8")
 
     def _quantization(self, table: Any, shape: tuple[int, ...], owner: str) -> Quantization | None:
-        if table is None or table.ScaleLength() == 0:
+        if table is None or table.ScaleLength() == 0 or _details(table):
             return None
         scales = self._vector(table.ScaleAsNumpy())
         zero_points = self._vector(table.ZeroPointAsNumpy())
@@ -256,6 +280,7 @@ class _Reader:
     def _sparsity(self, table: Any, owner: str) -> Sparsity | None:
         if table is None:
             return None
+        _known(table)
         return Sparsity(
             self._integers(table.TraversalOrderAsNumpy()),
             self._integers(table.BlockMapAsNumpy()),
@@ -265,16 +290,19 @@ class _Reader:
     def _level(self, table: Any, owner: str) -> Level:
         if table.Format() == tflite.DimensionType.DENSE:
             return Level(table.DenseSize())
+        is_csr = table.Format() == tflite.DimensionType.SPARSE_CSR
+        support(is_csr, schema.newer(f"the sparse format {table.Format()} of {owner}"))
         vectors = []
         for kind, union in (
             (table.ArraySegmentsType(), table.ArraySegments()),
             (table.ArrayIndicesType(), table.ArrayIndices()),
         ):
-            if union is None or not kind or kind not in _INDEX_VECTORS:
+            if union is None or not kind:
                 raise InvalidModelError(f"{owner} has a sparse level with no segments or indices")
+            support(kind in _INDEX_VECTORS, schema.newer(f"the index type {kind} of {owner}"))
             vector = getattr(tflite, _INDEX_VECTORS[kind])()
             vector.Init(union.Bytes, union.Pos)
-            vectors.append(self._vector(vector.ValuesAsNumpy()))
+            vectors.append(self._vector(_known(vector).ValuesAsNumpy()))
         return Level(table.DenseSize(), *vectors)
 
     def _operator(self, index: int, table: Any) -> Operator:
@@ -285,30 +313,41 @@ class _Reader:
             custom = self._appended(
                 table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize(), owner
             )
+        options, unknown = self._options(table)
         return Operator(
             index,
             self._opcodes[table.OpcodeIndex()],
             self._integers(table.InputsAsNumpy()),
             self._integers(table.OutputsAsNumpy()),
             self._integers(table.IntermediatesAsNumpy()),
-            self._options(table),
+            options,
             self._vector(custom).tobytes(),
+            next(filter(None, unknown), None),
         )
 
-    def _options(self, operator: Any) -> Options:
-        options = Options()
+    def _options(self, operator: Any) -> tuple[Options, list[str | None]]:
+        """An operator's options, and whatever in them or in it is unknown."""
+        options, unknown = Options(), [_unknown_field(operator)]
+        if operator.CustomOptionsFormat() != tflite.CustomOptionsFormat.FLEXBUFFERS:
+            unknown.append(schema.newer(f"custom_options_format {operator.CustomOptionsFormat()}"))
         unions = (
             (operator.BuiltinOptionsType(), operator.BuiltinOptions()),
             (operator.BuiltinOptions2Type(), operator.BuiltinOptions2()),
         )
         for names, (kind, union) in zip(schema.OPTION_TABLES, unions, strict=True):
-            if union is None or not kind or kind not in names:
+            if union is None or not kind:
                 continue
+            if kind not in names:
+                unknown.append(schema.newer(f"an options table of type {kind}"))
+                continue
+            unknown.append(schema.unknown_field(union, names[kind]))
             for name, value in schema.fields(union, names[kind]).items():
                 if isinstance(value, np.ndarray):
                     value = self._integers(value)
+                elif name in schema.OPTION_VALUES and value not in schema.OPTION_VALUES[name]:
+                    unknown.append(schema.newer(f"{name} {value}"))
                 options[name] = self._text(value) if isinstance(value, bytes) else value
-        return options
+        return options, unknown
 
     def _signature(self, table: Any, subgraphs: tuple[Subgraph, ...]) -> Signature:
         key = self._text(table.SignatureKey())

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 import flatbuffers
 import numpy as np
 import tflite
-from flatbuffers.number_types import Int32Flags, Uint8Flags, Uint32Flags
+from flatbuffers.number_types import (
+    Int32Flags,
+    SOffsetTFlags,
+    Uint8Flags,
+    Uint32Flags,
+    VOffsetTFlags,
+)
 from flatbuffers.table import Table
 
 _VTABLE_HEADER = 4  # Bytes before the offset of the first field; each offset takes two.
@@ -58,6 +64,19 @@ OPTION_TABLES = (
 QUANTIZATION_DETAILS = names(tflite.QuantizationDetails) | {
     2: "BlockwiseQuantization",
     3: "MultiAxisQuantization",
+}
+# The values of each option that is an enum.
+OPTION_VALUES = {
+    "combiner": names(tflite.CombinerType),
+    "composite_attributes_format": names(tflite.CustomOptionsFormat),
+    "fused_activation_function": names(tflite.ActivationFunctionType),
+    "kernel_type": names(tflite.LSTMKernelType),
+    "mode": names(tflite.MirrorPadMode),
+    "padding": names(tflite.Padding),
+    "reduce_function": names(tflite.ReduceWindowFunction),
+    "weights_format": names(tflite.FullyConnectedOptionsWeightsFormat),
+    **dict.fromkeys(("idx_out_type", "out_type", "output_type", "quantized_bias_type"), TYPES),
+    **dict.fromkeys(("in_data_type", "out_data_type"), TYPES),
 }
 
 
@@ -112,10 +131,14 @@ def slot_count(kind: str) -> int:
     return max([len(builder.current_vtable or ()), *newer])
 
 
+def newer(what: str) -> str:
+    return f"{what}, which is from a newer schema"
+
+
 def unknown_field(table: Table, kind: str) -> str | None:
-    """Names a field that is set in `table` and was added to the schema after this was written."""
-    vtable = table.Pos - table.Get(flatbuffers.number_types.SOffsetTFlags, table.Pos)
-    size = table.Get(flatbuffers.number_types.VOffsetTFlags, vtable)
+    """Names a field that is set in `table` and that this module does not know."""
+    vtable = table.Pos - table.Get(SOffsetTFlags, table.Pos)
+    size = table.Get(VOffsetTFlags, vtable)
     known = slot_count(kind)
     if size <= _VTABLE_HEADER + 2 * known:
         return None
@@ -123,4 +146,4 @@ def unknown_field(table: Table, kind: str) -> str | None:
     offsets = np.frombuffer(table.Bytes, "<u2", count, vtable + _VTABLE_HEADER)[known:]
     if not offsets.any():
         return None
-    return f"field {known + offsets.nonzero()[0][0]} of {kind}, which is from a newer schema"
+    return newer(f"field {known + offsets.nonzero()[0][0]} of {kind}")

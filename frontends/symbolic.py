@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from tvm import tirx
 
@@ -48,6 +50,11 @@ def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
 def divisor(value: Expr) -> Expr:
     """`value`, or 1 where it is not positive: shapes are computed before they are checked."""
     return maximum(value, 1)
+
+
+def shape_text(shape: Sequence[Expr]) -> str:
+    """A shape for a message, such as [?, 3]."""
+    return "[" + ", ".join(str(size) if is_static(size) else "?" for size in shape) + "]"
 
 
 def require(condition: object, problem: str) -> None:

@@ -144,6 +144,7 @@ def log_softmax(node: Node, data: Operand) -> Value:
 
 @register_operator("L2_NORMALIZATION")
 def l2_normalization(node: Node, data: Operand) -> Value:
+    support(not node.options["fused_activation_function"], "a fused activation here")
     if data.is_quantized:
         return integer.l2_normalization(node, data)
     data.expect("float32")

@@ -30,7 +30,6 @@ _RELAX_FORMS = {
     "MINIMUM": relax.op.minimum,
     "ATAN2": relax.op.atan2,
     "POW": relax.op.power,
-    "FLOOR_DIV": lambda a, b: relax.op.floor(relax.op.divide(a, b)),
     "SQUARED_DIFFERENCE": lambda a, b: relax.op.square(relax.op.subtract(a, b)),
     "LESS": relax.op.less,
     "LESS_EQUAL": relax.op.less_equal,
@@ -61,12 +60,24 @@ def _float_modulo(a: Expr, b: Expr) -> Expr:
     return tirx.Select(opposes, remainder + b, remainder)
 
 
+def _floor_quotient(a: Expr, b: Expr) -> Expr:
+    """In doubles, as in LiteRT: a float32 quotient can round up to the next integer."""
+    return tirx.floor(a.astype("float64") / b.astype("float64")).astype(dtype_of(a))
+
+
 def _truncated_quotient(a: Expr, b: Expr) -> Expr:
     magnitude = symbolic.maximum(a, -a) // abs(b)
     return symbolic.select(a < 0, -magnitude, magnitude) * (1 if b > 0 else -1)
 
 
-_SCALAR_FORMS = {"EQUAL": equals, "NOT_EQUAL": differs, "FLOOR_MOD": _float_modulo}
+_SCALAR_FORMS = {
+    "EQUAL": equals,
+    "NOT_EQUAL": differs,
+    "FLOOR_DIV": _floor_quotient,
+    "FLOOR_MOD": _float_modulo,
+}
+# LiteRT applies these to the stored values of quantised tensors, whatever their scales.
+_ON_STORED_VALUES = ("MAXIMUM", "MINIMUM", "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT")
 # What is evaluated while importing when the operands are known integers, as shapes are.
 _SHAPE_FORMS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "ADD": operator.add,
@@ -85,6 +96,7 @@ _KINDS = {
     **dict.fromkeys(("EQUAL", "NOT_EQUAL"), "biuf"),
     "MUL": "biufc",
 }
+_POWER_OF_TWO_SLACK = 1e-3  # How far from an integer LiteRT lets the logarithm of a scale be.
 _DIVISIONS = {"DIV": tirx.truncdiv, "FLOOR_DIV": tirx.floordiv, "FLOOR_MOD": tirx.floormod}
 
 
@@ -109,7 +121,7 @@ def binary(node: Node, a: Operand, b: Operand) -> Value:
         pairs = np.broadcast(a.value.astype(object), b.value.astype(object))
         elements = [graph.simplify(_SHAPE_FORMS[opcode](x, y)) for x, y in pairs]
         return arrays.from_integers(elements, pairs.shape, a.dtype)
-    if opcode in ("MAXIMUM", "MINIMUM"):  # LiteRT compares the stored values.
+    if opcode in _ON_STORED_VALUES:
         return _apply(node, a.expr, b.expr)
     return quantization.through_floats(
         node, lambda x, y: quantization.activate(node, _apply(node, x, y)), a, b
@@ -187,8 +199,25 @@ def _quantized_sum(node: Node, a: Operand, b: Operand, sign: int) -> Value:
             output_zero_point=output.zero_point,
             bounds=quantization.bounds(node),
         )
+    if a.dtype == "int16" and node.options["pot_scale_int16"]:
+        exponents = np.log2([a.scale, b.scale, output.scale])
+        if (abs(exponents - exponents.round()) < _POWER_OF_TWO_SLACK).all():
+            return _shifted_sum(node, a, b, sign, *map(int, exponents.round()))
     headroom = 2**15 if a.dtype == "int16" else 2**20
     return _in_common_scale(node, a, b, headroom, 1, lambda x, y: x + sign * y)
+
+
+def _shifted_sum(node: Node, a: Operand, b: Operand, sign: int, *exponents: int) -> Value:
+    """16-bit tensors whose scales are powers of two: each is rounded to the output's scale."""
+    first, second = (exponents[2] - exponent for exponent in exponents[:2])
+    support(
+        min(first, second) == 0 and max(first, second) < 32,
+        "pot_scale_int16 unless one input has the output's scale and the other none larger",
+    )
+    store, shift = quantization.store(node), fixed_point.shift_half_away
+    return arrays.elementwise(
+        node.graph, lambda x, y: store(shift(x, first) + sign * shift(y, second)), a.expr, b.expr
+    )
 
 
 def _quantized_squared_difference(node: Node, a: Operand, b: Operand) -> Value:

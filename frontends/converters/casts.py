@@ -35,9 +35,14 @@ def densify(node: Node, data: Operand) -> Value:
 
 @register_operator("DEQUANTIZE")
 def dequantize(node: Node, data: Operand) -> Value:
+    node.output.expect("float32", "float16")
     if data.dtype == "float16":
-        return arrays.cast(node.graph, data.value, "float32")
-    return quantization.dequantize(node.graph, data)
+        reals = data.value
+    elif data.tensor.block_shape:
+        reals = quantization.dequantize_blocks(node, data)
+    else:
+        reals = quantization.dequantize(node.graph, data)
+    return arrays.cast(node.graph, reals, node.output.dtype)
 
 
 @register_operator("QUANTIZE")

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import tvm
 from tvm import relax
 
-from relay_sparse.kernels.scalars import Expr
+from relay_sparse.kernels.scalars import Expr, in_range
 
 from .. import arrays, calls
 from ..calls import Kind
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Handle, Node, Operand
 from ..symbolic import is_static, require, support
 from ..table import register_operator
+
+# Converts one way of a choice into a graph, from the operands' values to the results.
+_Branch = Callable[[Graph, list[Value]], list[Value]]
 
 
 def _kind(graph: Graph, value: Value) -> Kind:
@@ -100,28 +104,69 @@ def _open_extents(kinds: Sequence[Kind]) -> int:
 
 @register_operator("IF")
 def if_(node: Node, condition: Operand, *operands: Operand) -> list[Value]:
-    graph = node.graph
-    subgraphs = [node.options[f"{way}_subgraph_index"] for way in ("then", "else")]
-    truth = _truth(graph, condition.value)
+    ways = [_calling(node, node.options[f"{way}_subgraph_index"]) for way in ("then", "else")]
+    return _choose(node.graph, _truth(node.graph, condition.value), ways, operands)
+
+
+@register_operator("STABLEHLO_CASE")
+def case(node: Node, index: Operand, *operands: Operand) -> list[Value]:
+    """An index out of range takes the last branch."""
+    index.expect("int32")
+    subgraphs = node.options["branch_subgraph_indices"]
+    require(subgraphs, "it has no branch")
+
+    def among(first: int, stop: int) -> _Branch:
+        """A binary search of the branches; its first operand is the index."""
+
+        def search(graph: Graph, values: list[Value]) -> list[Value]:
+            if stop - first == 1:
+                return _calling(node, subgraphs[first])(graph, values[1:])
+            middle = (first + stop) // 2
+            number = arrays.reshape(graph, values[0], [])
+            if arrays.is_known(number) and number.dtype != object:
+                is_early = np.asarray(0 <= number < middle)
+            else:
+                is_early = arrays.elementwise(graph, lambda n: in_range(n, middle), number)
+            given = zip((index, *operands), values, strict=True)
+            ways = [among(first, middle), among(middle, stop)]
+            return _choose(graph, is_early, ways, [Operand(graph, x.tensor, v) for x, v in given])
+
+        return search
+
+    return among(0, len(subgraphs))(node.graph, _values([index, *operands]))
+
+
+def _calling(node: Node, subgraph: int) -> _Branch:
+    def call(graph: Graph, values: list[Value]) -> list[Value]:
+        outputs = node.inline(graph, subgraph, values)
+        return [x.value if _is_known(x) or graph is node.graph else x.expr for x in outputs]
+
+    return call
+
+
+def _choose(
+    graph: Graph, truth: Value, ways: Sequence[_Branch], operands: Sequence[Operand]
+) -> list[Value]:
+    """The results of the first of two ways if `truth` holds, else those of the second."""
     if arrays.is_known(truth):
-        return [x.value for x in node.inline(graph, subgraphs[not truth], _values(operands))]
+        return ways[not truth](graph, _values(operands))
     arguments = _Arguments(graph, operands, [_is_known(operand) for operand in operands])
     returned: list[list[Kind]] = []
 
-    def define(subgraph: int) -> tvm.ir.GlobalVar:
+    def define(way: _Branch) -> tvm.ir.GlobalVar:
         def body(inner: Graph, parameters: list[relax.Var]) -> list[Value]:
-            outputs = node.inline(inner, subgraph, arguments.receive(inner, parameters))
-            support(all(x.dtype != "resource" for x in outputs), "a choice between variables")
-            results = [*(x.expr for x in outputs), *arguments.states(inner)]
+            outputs = way(inner, arguments.receive(inner, parameters))
+            support(not any(isinstance(x, Handle) for x in outputs), "a choice between variables")
+            results = [*map(inner.expr, outputs), *arguments.states(inner)]
             kinds = arguments.kinds
             returned.append([_in_callers_terms(inner, parameters, kinds, x) for x in results])
             return results
 
         return calls.define(graph, "tflite_branch", arguments.kinds, body)
 
-    then, otherwise = map(define, subgraphs)
+    then, otherwise = map(define, ways)
     if arguments.is_stale:
-        return if_(node, condition, *operands)
+        return _choose(graph, truth, ways, operands)
     choose = calls.branch(graph, then, otherwise, arguments.kinds)
     results = calls.call(graph, choose, [truth, *arguments.values], _common(graph, *returned))
     arguments.restore_states(graph, results)
@@ -199,7 +244,10 @@ def _as_declared(graph: Graph, output: Operand, parameter: relax.Var) -> Value:
         n if is_static(before) and before == n != 1 and not is_static(after) else after
         for before, after, n in zip(taken, output.shape, declared, strict=True)
     ]
-    return graph.with_shape(output.expr, shape)
+    if graph.same(shape, output.shape):
+        return output.expr
+    # This runs at every step, and a cast to fixed extents costs less than `with_shape`.
+    return graph.builder.match_cast(output.expr, relax.TensorType(shape, graph.dtype(output.expr)))
 
 
 @register_operator("STABLEHLO_COMPOSITE")

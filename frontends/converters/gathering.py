@@ -74,7 +74,13 @@ def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Value:
     ids.expect_rank(1)
     if table.dtype == node.output.dtype:
         return _take(graph, table.value, ids, 0)
-    if table.tensor.block_scales is not None:
+    node.output.expect("float32", "float16")
+    return arrays.cast(graph, _real_rows(node, ids, table), node.output.dtype)
+
+
+def _real_rows(node: Node, ids: Operand, table: Operand) -> Value:
+    graph = node.graph
+    if table.tensor.block_shape:
         return _take(graph, quantization.dequantize_blocks(node, table), ids, 0)
     # Only the rows that are looked up are dequantised.
     table.expect("int8", "uint8")

@@ -21,6 +21,7 @@ from ..symbolic import (
     normalized_axis,
     require,
     select,
+    shape_text,
     support,
 )
 from ..table import register_operator
@@ -39,10 +40,10 @@ def reshape(node: Node, data: Operand, shape: Operand | None = None) -> Value:
     size = product(data.shape)
     rest = product(select(n == -1, 1, n) for n in wanted)
     result = [graph.simplify(select(n == -1, size // divisor(rest), n)) for n in wanted]
-    problem = f"shape {data.shape} cannot become {wanted}"
+    problem = f"shape {shape_text(data.shape)} cannot become {shape_text(wanted)}"
     rules = [
         (sum(select(n == -1, 1, 0) for n in wanted) <= 1, "more than one dimension is -1"),
-        (product(result) == size, problem if is_static(*wanted) else "the sizes differ"),
+        (product(result) == size, problem),
     ]
     return arrays.reshape(graph, data.value, graph.settle(result, *rules))
 

@@ -117,7 +117,9 @@ def input_sums(node: Node, sources: list[Source], backward: bool) -> Value:
         gates = [graph.with_shape(gate, [time * batch, size]) for gate in gates]
         sums = arrays.concatenate(graph, gates, 1, graph.dtype(gates[0]))
         sums = arrays.reshape(graph, sums, [time, batch, len(gates) * size])
-        total = sums if total is None else relax.op.add(total, sums)
+        if total is not None:
+            sums = relax.op.add(total, graph.with_shape(sums, graph.shape(total)))
+        total = sums
     return graph.expr(total)
 
 
