@@ -9,9 +9,11 @@ import numpy as np
 import tvm
 
 import relay_sparse as relay
+from relay_sparse.driver.compile import BuildOptions
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.runtime.model import CompiledModel
-from tests.conformance.run import litert_answers, litert_interpreters, nearest_kernel_set
+from relay_sparse.tools.bench import disagreement
+from relay_sparse.tools.conformance import litert
 
 from .timing import OURS, Ratio, Runner, duration
 
@@ -28,14 +30,13 @@ def contestants(
 ) -> dict[str, Runner]:
     """`run()` and `invoke()` alone, and each whole call from NumPy to NumPy, checked first."""
     signature, shapes = read_model(content).signature(None), [array.shape for array in inputs]
-    kernel_sets = litert_interpreters(content, signature, shapes, ("xnnpack", "builtin"), threads)
-    model, answers = CompiledModel(library), litert_answers(kernel_sets, inputs)
-    for position, (name, actual) in enumerate(model(*inputs).items()):
-        nearest_kernel_set(name, actual, {key: found[position] for key, found in answers.items()})
+    model = CompiledModel(library)
+    problem = disagreement(model, content, BuildOptions(threads=threads), inputs)
+    assert problem is None, problem
     module = relay.graph_executor.GraphModule(library["default"](tvm.cpu()))
     for position, array in enumerate(inputs):
         module.set_input(position, array)
-    peer = kernel_sets["xnnpack"]
+    peer = litert.Interpreter(content, signature, shapes, threads=threads)
     return {
         OURS: module.run,
         LITERT: peer.invoke,

@@ -14,11 +14,13 @@ from ..driver import compile as compiler
 from ..frontends.reader import read_model
 from ..runtime.array_files import inputs_for
 from ..runtime.files import PathLike
+from ..runtime.model import CompiledModel
 from ..runtime.noise import without_lines
 from . import isolation
-from .conformance import litert
-from .conformance.checking import DEFAULT_TOLERANCE
-from .conformance.compare import compare
+from .conformance import checking, litert
+from .conformance.editing import Entry
+from .conformance.litert import Arrays
+from .conformance.verdict import Judge
 
 OURS, LITERT = "relay-sparse", "LiteRT"
 _ROUNDS = 5
@@ -68,7 +70,7 @@ def bench(
             compiler.export(model, library, options, cache=cache, on_stage=on_stage)
             ours = compiler.compile(library)
         arrays = inputs_for(ours.inputs, inputs, seed)
-        outputs = ours(*arrays)
+        ours(*arrays)  # Before LiteRT, which would follow a bad index.
         runners: dict[str, Callable[..., Any]] = {OURS: ours}
         note: str | None
         if library == Path(model):
@@ -79,7 +81,9 @@ def bench(
             try:
                 peer = _load_litert(arrays, model, options.signature, ours.threads)
                 with without_lines(litert.LOG_MARKER):
-                    note = _disagreement(outputs, peer(*arrays))
+                    peer(*arrays)
+                on_stage("Checking")
+                note = disagreement(ours, Path(model).read_bytes(), options, arrays)
                 runners[LITERT] = peer
             except (RuntimeError, ValueError) as error:
                 note = f"LiteRT cannot run the model: {error}"
@@ -136,12 +140,13 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
-def _disagreement(outputs: Mapping[str, np.ndarray], expected: list[np.ndarray]) -> str | None:
-    for (name, actual), wanted in zip(outputs.items(), expected, strict=True):
-        comparison = compare(name, actual, wanted, DEFAULT_TOLERANCE)
-        if not comparison.matches:
-            return f"output {name!r} differs from XNNPACK's (try `check`): {comparison.detail}"
-    return None
+def disagreement(
+    model: CompiledModel, content: bytes, options: compiler.BuildOptions, arrays: Arrays
+) -> str | None:
+    """How `model` breaks the rule of `check` on these inputs, if it does."""
+    entry = Entry(content, read_model(content).signature(options.signature))
+    result = checking.judge_model(model, Judge(entry, [arrays], checking.builder(options)))
+    return f"differs from LiteRT: {'; '.join(result.problems())}" if result.problems() else None
 
 
 def _load_library(_arrays: Any, path: PathLike, threads: int) -> Callable[..., Any]:

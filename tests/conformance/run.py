@@ -1,36 +1,42 @@
 """Checks every .tflite file in a folder: `python -m tests.conformance.run DIR [PATTERN...]`.
 
-A file with NAME.npz beside it is a case. Its arrays `in0..` and `out0..`, or `sig/KEY/in/NAME` and
-`sig/KEY/out/NAME`, are the inputs and the answers: integers must be equal and floats within 1e-4.
+A file with answers in NAME.npz is a case. Its arrays `in0..` and `out0..`, or `sig/KEY/in/NAME` and
+`sig/KEY/out/NAME`, are the inputs and the answers. Integers must be equal, and each float within
+1e-4, absolute or relative, of its own answer (2e-3 for float16).
 
-Any other file runs on seeded inputs, twice so that state counts. It must be as near to one of
-LiteRT's kernel sets as those are to each other, or within 1e-4 of the scale of a float output.
+Every signature of any other file must pass `relay-sparse check`.
 """
 
 import argparse
-import itertools
 import sys
+from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
 
 import relay_sparse as relay
+from relay_sparse.driver.compile import BuildOptions
 from relay_sparse.frontends.reader import read_model
-from relay_sparse.runtime.array_files import random_inputs
-from relay_sparse.tools.conformance import litert
-from relay_sparse.tools.conformance.compare import compare
+from relay_sparse.runtime.array_files import read_arrays
+from relay_sparse.tools.conformance.checking import check_content
+from relay_sparse.tools.conformance.litert import LiteRTRefusesError
 
-TOLERANCE = 1e-4
-
-
-class LiteRTRefusesError(Exception):
-    """There is no answer to compare with."""
+TOLERANCE, FLOAT16_TOLERANCE = 1e-4, 2e-3
 
 
-def run_compiled(path, inputs, target, signature=None):
-    shapes = {key: array.shape for key, array in inputs.items()}
-    model = relay.compile(path, target, cache=False, shape_dict=shapes, signature=signature)
-    return model(inputs)
+class NoAnswerError(Exception):
+    """LiteRT's outputs are blank on every input that was tried."""
+
+
+def builds(path, inputs, target, signature=None):
+    """For the inputs' own shapes, and again with open dimensions if the file has any."""
+    subgraph = read_model(path).signature(signature).subgraph
+    declared = [subgraph.tensors[index].shape_signature for index in subgraph.inputs]
+    choices = [{key: array.shape for key, array in inputs.items()}]
+    if any(None in shape for shape in declared):
+        choices.append(dict(enumerate(declared)))
+    for shapes in choices:
+        yield relay.compile(path, target, cache=False, shape_dict=shapes, signature=signature)
 
 
 def assert_equals_answer(actual, expected):
@@ -38,92 +44,53 @@ def assert_equals_answer(actual, expected):
         f"got {actual.dtype}{list(actual.shape)}, expected {expected.dtype}{list(expected.shape)}"
     )
     if expected.dtype.kind in "fc":
-        np.testing.assert_allclose(actual, expected, rtol=TOLERANCE, atol=TOLERANCE)
+        allowed = FLOAT16_TOLERANCE if expected.dtype == np.float16 else TOLERANCE
+        np.testing.assert_allclose(actual, expected, rtol=allowed, atol=allowed)
     else:
         np.testing.assert_array_equal(actual, expected)
 
 
 def check_case(path, target):
-    with np.load(path.with_suffix(".npz")) as file:
-        arrays = dict(file)
+    arrays = read_arrays(path.with_suffix(".npz"))
 
     def group(prefix):
         return {key.removeprefix(prefix): a for key, a in arrays.items() if key.startswith(prefix)}
 
-    outputs = run_compiled(path, {int(key): a for key, a in group("in").items()}, target)
-    assert len(outputs) == len(group("out")), "the number of outputs differs"
-    for position, expected in group("out").items():
-        assert_equals_answer(outputs[int(position)], expected)
+    inputs = {int(key): array for key, array in group("in").items()}
+    for model in builds(path, inputs, target):
+        outputs = model(inputs)
+        assert len(outputs) == len(group("out")), "the number of outputs differs"
+        for position, expected in group("out").items():
+            assert_equals_answer(outputs[int(position)], expected)
     for key in sorted({name.split("/")[0] for name in group("sig/")}):
-        outputs = run_compiled(path, group(f"sig/{key}/in/"), target, key)
-        for name, expected in group(f"sig/{key}/out/").items():
-            assert_equals_answer(outputs[name], expected)
+        inputs = group(f"sig/{key}/in/")
+        for model in builds(path, inputs, target, key):
+            outputs = model(inputs)
+            for name, expected in group(f"sig/{key}/out/").items():
+                assert_equals_answer(outputs[name], expected)
     return ""
 
 
-def litert_interpreters(content, signature, shapes, sets=litert.KERNEL_SETS, threads=1):
-    interpreters, refusal = {}, None
-    for kernels in sets:
-        try:
-            interpreters[kernels] = litert.Interpreter(content, signature, shapes, kernels, threads)
-        except (RuntimeError, ValueError) as error:
-            refusal = error
-    if not interpreters:
-        raise LiteRTRefusesError(refusal)
-    return interpreters
-
-
-def litert_answers(interpreters, inputs):
-    answers, refusal = {}, None
-    for kernels, interpreter in interpreters.items():
-        try:
-            answers[kernels] = interpreter(*inputs)
-        except (RuntimeError, ValueError) as error:
-            refusal = error
-    if not answers:
-        raise LiteRTRefusesError(refusal)
-    return answers
-
-
-def nearest_kernel_set(name, actual, answers):
-    """(error, kernel set) of the nearest answer; AssertionError if even that is too far."""
-    pairs = itertools.combinations(answers.values(), 2)
-    spread = max((compare(name, a, b, 0).error or 0 for a, b in pairs), default=0)
-    results = {key: compare(name, actual, answer, TOLERANCE) for key, answer in answers.items()}
-    best = min(
-        results, key=lambda key: np.inf if results[key].error is None else results[key].error
-    )
-    error = results[best].error
-    assert results[best].matches or (error is not None and error <= spread), (
-        f"{name} against {best}: {results[best].detail}; the kernel sets differ by {spread:.3g}"
-    )
-    return error, best
-
-
 def check_model(path, target):
-    content, errors = path.read_bytes(), []
-    for signature in read_model(content).signatures:
-        shapes = [signature.subgraph.tensors[index].shape for index in signature.subgraph.inputs]
-        interpreters = litert_interpreters(content, signature, shapes)
-        model = relay.compile(content, target, cache=False, signature=signature.key)
-        for seed in (0, 1):
-            inputs = random_inputs(model.inputs, seed)
-            # Ours runs first, because it refuses a bad index that LiteRT might follow.
-            outputs = model(*inputs)
-            answers = litert_answers(interpreters, inputs)
-            for position, (name, actual) in enumerate(outputs.items()):
-                candidates = {kernels: answer[position] for kernels, answer in answers.items()}
-                errors.append(nearest_kernel_set(name, actual, candidates))
-    return "off by at most {:.3g} from {}".format(*max(errors))
+    content, given, errors = path.read_bytes(), path.with_suffix(".npz"), []
+    for number, signature in enumerate(read_model(content).signatures):
+        inputs = given if number == 0 and given.is_file() else None
+        result = check_content(content, inputs, BuildOptions(target, signature=signature.key))
+        if result.status == "error":
+            raise NoAnswerError(result.error)
+        assert result.status == "passed", "; ".join(result.problems())
+        errors += [output.error for output in result.outputs]
+    return f"off by at most {max(errors):.3g}"
 
 
 def check_file(path, target):
     """(status, detail), where the status is pass, skip or FAIL."""
-    check = check_case if path.with_suffix(".npz").is_file() else check_model
+    arrays = path.with_suffix(".npz")
+    check = check_case if arrays.is_file() and "out0" in read_arrays(arrays) else check_model
     try:
         return "pass", check(path, target)
-    except LiteRTRefusesError as error:
-        return "skip", f"LiteRT cannot run it: {str(error).splitlines()[0]}"
+    except (LiteRTRefusesError, NoAnswerError) as error:
+        return "skip", str(error)
     except Exception as error:
         return "FAIL", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
@@ -133,8 +100,10 @@ def main(arguments=None):
     parser.add_argument("folder", type=Path)
     parser.add_argument("patterns", nargs="*", default=["*"], help="globs for the file names")
     parser.add_argument("--target", default="llvm")
+    parser.add_argument("--skip", action="append", default=[], help="a glob for names to leave out")
     options = parser.parse_args(arguments)
     paths = {path for glob in options.patterns for path in options.folder.glob(f"{glob}.tflite")}
+    paths = {path for path in paths if not any(fnmatch(path.stem, glob) for glob in options.skip)}
     if not paths:
         parser.error(f"no .tflite file in {options.folder} matches")
     statuses = []

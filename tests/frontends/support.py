@@ -1,11 +1,14 @@
 """Shared by the importer's tests: models with many operators, run here and in LiteRT."""
 
+import itertools
+
 import numpy as np
 
 import relay_sparse as relay
 from models.builder import ModelBuilder
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.tools.conformance import litert
+from relay_sparse.tools.conformance.rounding import PRODUCTS
 
 
 class Case(ModelBuilder):
@@ -17,7 +20,7 @@ class Case(ModelBuilder):
         self.arrays = []
         self.open_shapes = {}
         self.slack = []
-        self.kernels = "builtin"
+        self.kernels = None  # Set it to hold every output to one of LiteRT's kernel sets.
 
     def random(self, shape, dtype="float32", low=None, high=None):
         if dtype == "bool":
@@ -62,25 +65,47 @@ class Case(ModelBuilder):
 
     def interpreter(self):
         content = self.build()
-        shapes = [array.shape for array in self.arrays]
-        return litert.Interpreter(
-            content, read_model(content).signature(None), shapes, self.kernels
-        )
+        signature, shapes = read_model(content).signature(None), [x.shape for x in self.arrays]
+        return litert.Interpreter(content, signature, shapes, self.kernels or "builtin")
 
     def assert_matches(self, runs=1):
-        """Several runs show that state is carried as LiteRT carries it."""
-        model, interpreter = self.compile(), self.interpreter()
-        for _ in range(runs):
-            self.assert_same(model(*self.arrays).values(), interpreter(*self.arrays))
+        """As in `check`, a product follows LiteRT's default, and the rest may follow its builtins.
+
+        Several runs show that state is carried as LiteRT carries it.
+        """
+        model, content, calls = self.compile(), self.build(), [self.arrays] * runs
+        signature = read_model(content).signature(None)
+        actual = [list(model(*arrays).values()) for arrays in calls]
+
+        def problems(kernel_sets):
+            answers = litert.answers(content, signature, calls, kernel_sets)
+            found = itertools.starmap(self._problems, zip(actual, answers, strict=True))
+            return dict(itertools.chain(*found))
+
+        graph = signature.subgraph
+        products = {i for op in graph.operators if op.opcode in PRODUCTS for i in op.outputs}
+        wrong = problems([self.kernels] if self.kernels else litert.ORACLE)
+        if wrong and not self.kernels:
+            unlike_builtin = problems(["builtin"])
+            wrong = {
+                position: problem
+                for position, problem in wrong.items()
+                if position in unlike_builtin or graph.outputs[position] in products
+            }
+        assert not wrong, "\n".join(wrong.values())
         return model
 
     def assert_same(self, outputs, answers):
-        problems = []
-        for actual, expected, (label, slack) in zip(outputs, answers, self.slack, strict=True):
+        problems = dict(self._problems(outputs, answers))
+        assert not problems, "\n".join(problems.values())
+
+    def _problems(self, outputs, answers):
+        """The position of each wrong output, and what is wrong with it."""
+        rows = enumerate(zip(outputs, answers, self.slack, strict=True))
+        for position, (actual, expected, (label, slack)) in rows:
             if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-                problems.append(
-                    f"{label}: {actual.dtype}{actual.shape} for {expected.dtype}{expected.shape}"
-                )
+                types = f"{actual.dtype}{actual.shape} for {expected.dtype}{expected.shape}"
+                yield position, f"{label}: {types}"
                 continue
             if expected.dtype.kind in "fc":
                 close = np.isclose(actual, expected, 1e-4, slack or 1e-5, equal_nan=True)
@@ -88,5 +113,4 @@ class Case(ModelBuilder):
                 close = np.asarray(abs(actual.astype(object) - expected.astype(object)) <= slack)
             if not close.all():
                 wrong = f"{actual[~close][:5]} for {expected[~close][:5]}"
-                problems.append(f"{label}: {(~close).sum()} of {close.size} differ: {wrong}")
-        assert not problems, "\n".join(problems)
+                yield position, f"{label}: {(~close).sum()} of {close.size} differ: {wrong}"

@@ -31,8 +31,8 @@ def test_what_counts_as_equal(actual, expected, dtype, matches):
     assert result.matches == matches
 
 
-def test_the_spread_between_litert_kernels_is_allowed():
-    expected, others = np.int8([-1, 10]), [np.int8([1, 10]), np.int8([-1, 9])]
-    assert compare("y", np.int8([-1, 12]), expected, 1e-4, others).matches
-    assert compare("y", np.int8([-1, 13]), expected, 1e-4, others).error == 3
-    assert not compare("y", np.int8([-1, 13]), expected, 1e-4, others).matches
+def test_slack_is_in_the_units_of_the_values():
+    expected = np.int8([-1, 10])
+    assert compare("y", np.int8([-1, 12]), expected, 1e-4, slack=2).matches
+    assert compare("y", np.int8([-1, 13]), expected, 1e-4, slack=2).error == 3
+    assert not compare("y", np.int8([-1, 13]), expected, 1e-4, slack=2).matches

@@ -1,12 +1,22 @@
+import functools
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from tvm import relax
 
+import relay_sparse as relay
+from models import fetch
+from models.builder import ModelBuilder
 from relay_sparse import testing
 from relay_sparse.driver import build as builder
+from relay_sparse.frontend import OperatorConverter
 from tests import tflite_samples as samples
+
+
+def converter(**replacements):
+    table = {**OperatorConverter.converters, **replacements}
+    return type("Faulty", (OperatorConverter,), {"converters": table})
 
 
 def test_a_right_model_passes_with_inputs_of_an_open_shape():
@@ -75,3 +85,122 @@ def test_nothing_to_check_is_not_a_pass(tmp_path):
         testing.check(tmp_path / "absent.tflite")
     with pytest.raises(AssertionError, match="Mystery"):
         testing.assert_matches_litert(samples.unsupported())
+
+
+def test_open_dimensions_are_built_open():
+    def wrong_if_open(node, x):
+        return relax.op.abs(x.expr) if isinstance(x.shape[0], int) else relax.op.negative(x.expr)
+
+    options = {"inputs": [samples.X], "op_converter": converter(ABS=wrong_if_open)}
+    assert testing.check(samples.layers(), shape_dict={0: [1, 64]}, **options)
+    assert not testing.check(samples.layers(), **options)
+
+
+def test_blank_outputs_prove_nothing():
+    def rectified(offset):
+        b = ModelBuilder()
+        return b.build(b.op("RELU", b.op("ADD", b.input([8]), np.float32([offset]))))
+
+    [blank] = testing.check(rectified(-1e6)).results
+    assert blank.status == "error"
+    assert "proves nothing" in blank.error
+    [shy] = testing.check(rectified(-2)).results
+    assert shy.status == "passed"
+    assert "other ranges" in str(shy)
+    zero = converter(RELU=lambda node, x: relax.op.subtract(x.expr, x.expr))
+    assert testing.check(rectified(-2), op_converter=zero).results[0].status == "mismatch"
+
+
+def dynamic_range(layers, gain=1.0, width=96):
+    """Products that quantise their float inputs, each followed by SIN."""
+    rng, b = np.random.default_rng(0), ModelBuilder()
+    x = b.input([256, width])
+    for _ in range(layers):
+        values = rng.integers(-127, 128, (width, width)).astype("int8")
+        weights = b.constant(values, scale=gain / 73 / np.sqrt(width))
+        options = {"out": b.tensor([256, width]), "asymmetric_quantize_inputs": True}
+        x = b.op("FULLY_CONNECTED", x, weights, None, **options)
+        x = b.op("SIN", x, out=b.tensor([256, width]))
+    return b.build(x)
+
+
+def scaled(opcode, factor):
+    """A converter for `opcode` whose float result is multiplied by `factor`."""
+    right = OperatorConverter.converters[opcode]
+
+    @functools.wraps(right)
+    def wrong(node, *operands):
+        return relay.multiply(node.graph.expr(right(node, *operands)), relay.const(factor))
+
+    return converter(**{opcode: wrong})
+
+
+def test_flipped_steps_do_not_condemn_a_right_dynamic_range_model():
+    [result] = testing.check(dynamic_range(4), op_converter=scaled("SIN", 1 + 5e-7)).results
+    assert result.status == "passed", result
+    assert "rounding flips" in str(result)
+
+
+@pytest.mark.parametrize("opcode", ["FULLY_CONNECTED", "SIN"])
+def test_flipped_steps_do_not_excuse_a_slightly_wrong_operator(opcode):
+    [result] = testing.check(dynamic_range(4), op_converter=scaled(opcode, 1.0005)).results
+    assert (result.status, result.divergence.opcode) == ("mismatch", opcode)
+
+
+def test_noise_never_raises_the_allowance_past_its_ceiling():
+    chaotic = dynamic_range(8, gain=4)
+    [result] = testing.check(chaotic, op_converter=scaled("SIN", 1 + 5e-7)).results
+    assert result.status == "mismatch"
+    assert result.outputs[0].allowed <= 0.1
+    assert "magnifies rounding" in str(result)
+
+
+def test_a_fault_of_the_fused_dynamic_range_model_is_found():
+    right, wrong = (scaled("SIN", factor).converters["SIN"] for factor in (1.0, 1.05))
+
+    def only_when_whole(node, x):
+        return (wrong if len(node.graph.model.subgraphs[0].inputs) == 1 else right)(node, x)
+
+    assert not testing.check(dynamic_range(2), op_converter=converter(SIN=only_when_whole))
+
+
+def integer_model():
+    """Requantises twice, by factors at which all of LiteRT's kernels agree."""
+    b = ModelBuilder()
+    x = b.input([400], "int8", scale=0.125)
+    fine = b.op("QUANTIZE", x, out=b.tensor([400], "int8", scale=0.0625))
+    return b.build(b.op("QUANTIZE", fine, out=b.tensor([400], "int8", scale=0.0625, zero_point=3)))
+
+
+def requantizer(operator, change):
+    def convert(node, x):
+        right = node.graph.expr(OperatorConverter.converters["QUANTIZE"](node, x))
+        step = relax.const(change(node).astype("int8"))
+        return relax.op.bitwise_xor(right, step) if node.operator.index == operator else right
+
+    return converter(QUANTIZE=convert)
+
+
+def test_an_integer_operator_may_flip_only_a_few_values_by_one_step():
+    def status(change):
+        wrong = requantizer(0, lambda node: change)
+        return testing.check(integer_model(), op_converter=wrong).results[0].status
+
+    places = np.arange(400)
+    assert status(places == 0) == "passed"
+    assert status(2 * (places == 0)) == "mismatch"
+    assert status(places % 10 == 0) == "mismatch"
+
+
+def test_fusing_integer_operators_may_not_change_one_step():
+    def change(node):
+        return (np.arange(400) == 0) & (len(node.graph.model.subgraphs[0].inputs) == 1)
+
+    assert not testing.check(integer_model(), op_converter=requantizer(1, change))
+
+
+def test_a_real_pruned_model():
+    path = fetch.DOWNLOADS / "face_detection_full_range_sparse.tflite"
+    if not path.is_file():
+        pytest.skip("`make models` has not been run")
+    testing.assert_matches_litert(path)

@@ -1,27 +1,31 @@
 """Compares a compiled model with LiteRT."""
 
-import operator
+import itertools
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ...driver.compile import BuildOptions, build_model, is_library, model_bytes, require_runnable
-from ...frontends.model import Signature
+from ...driver import compile as compiler
+from ...driver.build import BuiltLibrary
+from ...driver.compile import BuildOptions, is_library, model_bytes, require_runnable
 from ...frontends.reader import read_model
-from ...runtime.array_files import files_in, match_inputs, random_inputs
-from ...runtime.manifest import TensorSpec
+from ...runtime.array_files import files_in, match_inputs
+from ...runtime.model import CompiledModel
 from .. import isolation
-from . import litert
-from .compare import Comparison, compare
+from . import litert, samples
+from .compare import DEFAULT_TOLERANCE
 from .divergence import first_divergence
+from .editing import Entry
+from .litert import Arrays, LiteRTRefusesError
 from .report import ModelResult, Report
+from .stepwise import Build
+from .verdict import Judge
 
-DEFAULT_TOLERANCE = 1e-4
+_CALLS = 3
+_BLANK = "LiteRT's outputs are all zero, constant or not finite"
 
 
 def assert_matches_litert(
@@ -49,7 +53,8 @@ def check(
     """Build a model, or every .tflite file under a folder, and compare its outputs with LiteRT's.
 
     `inputs` is an array, a sequence or mapping of arrays, or an .npz or .npy file. Without it, the
-    inputs of NAME.tflite come from NAME.npz if that exists, and otherwise from `seed`.
+    inputs of NAME.tflite come from NAME.npz if that exists, and otherwise from `seed`. A few more
+    inputs are derived from those.
 
     With `isolate`, the default for a folder, each model gets a process of its own and `timeout`
     seconds. The other options are those of `compile`.
@@ -87,92 +92,112 @@ def _check_one(
     if inputs is None and isinstance(source, Path) and source.with_suffix(".npz").is_file():
         inputs = source.with_suffix(".npz")
     try:
-        return _compare_model(name, model_bytes(source), inputs, options, tolerance, seed)
+        result = check_content(model_bytes(source), inputs, options, tolerance, seed)
+        return replace(result, model=name)
     except Exception as error:
         return ModelResult(name, "error", error=f"{type(error).__name__}: {error}")
 
 
-def _compare_model(
-    name: str, content: bytes, inputs: Any, options: BuildOptions, tolerance: float, seed: int
+def check_content(
+    content: bytes,
+    inputs: Any,
+    options: BuildOptions,
+    tolerance: float = DEFAULT_TOLERANCE,
+    seed: int = 0,
 ) -> ModelResult:
-    signature = read_model(content).signature(options.signature)
-    arrays = None if inputs is None else match_inputs(inputs, _input_specs(signature))
-    if arrays is not None and options.shape_dict is None:
-        options = replace(options, shape_dict=_open_shapes(signature, arrays))
-    library = build_model(content, options)
-    executor = library.instantiate()
-    arrays = random_inputs(executor.slots, seed) if arrays is None else arrays
-    for slot, array in enumerate(arrays):
-        executor.set_input(slot, array)
-    # Ours runs first: it refuses a bad index, which LiteRT would use to write out of bounds.
-    actual = [output.numpy() for output in executor.run()]
+    """`check` for one model, except that a failure to build or run it is raised."""
+    entry = Entry(content, read_model(content).signature(options.signature))
+    specs = samples.input_specs(entry.signature)
+    given = None if inputs is None else match_inputs(inputs, specs)
+    if options.shape_dict is None:
+        options = replace(options, shape_dict=dict(enumerate(spec.shape for spec in specs)))
+    model = compiler.compile(content, cache=False, **vars(options))
+    if given is None:
+        calls = _usable(
+            model, entry, [], samples.random_samples(model.inputs, entry.signature, seed)
+        )
+    else:
+        model(*given)
+        calls = _usable(model, entry, [given], samples.variations(given, model.inputs, seed))
+    judge, notes = Judge(entry, calls, builder(options), tolerance), []
+    if samples.prove_nothing(judge.expected, judge.tensors):
+        others = samples.last_resorts(calls[0], model.inputs, seed)
+        calls = _usable(model, entry, calls, others, wanted=None)
+        judge = Judge(entry, calls, builder(options), tolerance)
+        notes.append(f"{_BLANK} on the first inputs, so random ones of other ranges were added")
+    result = judge_model(model, judge, every_operator=True)
+    if result.status == "passed" and samples.prove_nothing(judge.expected, judge.tensors):
+        error = f"{_BLANK} on all {len(calls)} inputs tried, which proves nothing; give real inputs"
+        return replace(result, status="error", error=error)
+    return replace(result, notes=(*notes, *result.notes))
 
-    def compared(expected: list[np.ndarray], others: list[list[np.ndarray]]) -> list[Comparison]:
-        comparisons = []
-        for position, key in enumerate(executor.output_names.keys):
-            tensor = signature.subgraph.tensors[signature.subgraph.outputs[position]]
-            # How far apart two class numbers or indices are says nothing about rounding.
-            is_real = tensor.quantization or expected[position].dtype.kind in "fc"
-            spread = [outputs[position] for outputs in others] if is_real else []
-            comparisons.append(
-                compare(key, actual[position], expected[position], tolerance, spread)
-            )
-        return comparisons
 
-    answers = _answers(content, signature, arrays)
-    kernels, expected = next(answers)
-    outputs = compared(expected, [])
-    if not all(output.matches for output in outputs):
-        outputs = compared(expected, [other for _, other in answers])
-    if all(output.matches for output in outputs):
-        return ModelResult(name, "passed", tuple(outputs))
-    result = ModelResult(name, "mismatch", tuple(outputs))
+def builder(options: BuildOptions) -> Build:
+    """Builds the judge's edited copies of a model as the model itself was built."""
+
+    def build(entry: Entry, shapes: Sequence[tuple[int, ...]]) -> CompiledModel:
+        chosen = replace(
+            options,
+            shape_dict=dict(enumerate(shapes)),
+            dtype_dict=None,
+            signature=entry.signature.key,
+        )
+        return compiler.compile(entry.content, cache=False, **vars(chosen))
+
+    return build
+
+
+def judge_model(model: CompiledModel, judge: Judge, every_operator: bool = False) -> ModelResult:
+    """Run the judge's calls from the initial state. After a mismatch, look for where it starts."""
+    model.reset_state()
+    actual = [list(model(*arrays).values()) for arrays in judge.calls]
+    result = judge.verdict(actual, model.output_names.keys, every_operator)
+    if (
+        result.status == "passed"
+        or result.divergence
+        or not isinstance(model.library, BuiltLibrary)
+    ):
+        return result
     try:
-        shapes = [array.shape for array in arrays]
-        oracle = litert.Interpreter(content, signature, shapes, kernels, keep_all_tensors=True)
-        oracle(*arrays)
-        return replace(result, divergence=first_divergence(library, executor, oracle, tolerance))
+        call, rounding = judge.failed_call, judge.rounding
+        values = (
+            judge.chained(call) if rounding.operators else judge.values(rounding.computed)[call]
+        )
+        found = first_divergence(model.library, judge.calls[: call + 1], values, judge.tolerance)
+        return replace(result, divergence=found)
     except Exception as error:
         return replace(result, error=f"the first divergence could not be found: {error}")
 
 
-def _answers(
-    content: bytes, signature: Signature, arrays: Sequence[np.ndarray]
-) -> Iterator[tuple[str, list[np.ndarray]]]:
-    """The outputs of each set of LiteRT's kernels that can run the model."""
-    failures = []
-    for kernels in litert.KERNEL_SETS:
+def _usable(
+    model: CompiledModel,
+    entry: Entry,
+    calls: Sequence[Arrays],
+    candidates: Iterable[Arrays],
+    wanted: int | None = _CALLS,
+) -> list[Arrays]:
+    """`calls`, and then the made-up inputs that the model takes."""
+    calls, refusals = list(calls), list[Exception]()
+    for arrays in itertools.takewhile(lambda _: len(calls) != wanted, candidates):
+        # LiteRT forgets its state when an input is resized.
+        is_resized = calls and [x.shape for x in arrays] != [x.shape for x in calls[0]]
+        if is_resized and model.library.manifest.states:
+            continue
         try:
-            # The reference kernels abort the process on some valid models.
-            call = isolation.call if kernels == "reference" else operator.call
-            yield kernels, call(_answer, content, signature.key, arrays, kernels)
-        except (RuntimeError, ValueError) as error:
-            failures.append(error)
-    if len(failures) == len(litert.KERNEL_SETS):
-        raise RuntimeError(f"LiteRT cannot run the model: {failures[0]}")
+            _try(model, entry, arrays)
+            calls.append(arrays)
+        except (IndexError, LiteRTRefusesError) as error:
+            refusals.append(error)
+    if not calls:
+        raise refusals[0]
+    return calls
 
 
-def _answer(
-    content: bytes, key: str | None, arrays: Sequence[np.ndarray], kernels: str
-) -> list[np.ndarray]:
-    signature, shapes = read_model(content).signature(key), [array.shape for array in arrays]
-    return litert.Interpreter(content, signature, shapes, kernels)(*arrays)
-
-
-def _input_specs(signature: Signature) -> list[TensorSpec]:
-    tensors = [signature.subgraph.tensors[index] for index in signature.subgraph.inputs]
-    return [
-        TensorSpec(
-            tensor.name, signature.inputs.get(tensor.index), tensor.shape_signature, tensor.dtype
-        )
-        for tensor in tensors
-    ]
-
-
-def _open_shapes(signature: Signature, arrays: Sequence[np.ndarray]) -> dict[int, tuple[int, ...]]:
-    """The arrays' shapes, where they differ from the stored ones only in open dimensions."""
-    return {
-        position: array.shape
-        for position, (spec, array) in enumerate(zip(_input_specs(signature), arrays, strict=True))
-        if spec.accepts(array.shape)
-    }
+def _try(model: CompiledModel, entry: Entry, arrays: Arrays) -> None:
+    """Ours runs first: it refuses a bad index, which LiteRT would use to write out of bounds."""
+    try:
+        model(*arrays)
+    except (ValueError, RuntimeError):
+        entry.answers([arrays])  # Refusing a shape is a fault only if LiteRT takes it.
+        raise
+    entry.answers([arrays])

@@ -1,12 +1,12 @@
 """When an array counts as equal to LiteRT's."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...runtime.manifest import describe
 
+DEFAULT_TOLERANCE = 1e-4
 # Below this, a float32 result that should be zero is rounding noise from values of ordinary size.
 _NOISE = 1e-7
 
@@ -23,28 +23,20 @@ class Comparison:
 
 
 def compare(
-    name: str,
-    actual: np.ndarray,
-    expected: np.ndarray,
-    tolerance: float,
-    alternatives: Sequence[np.ndarray] = (),
+    name: str, actual: np.ndarray, expected: np.ndarray, tolerance: float, slack: float = 0.0
 ) -> Comparison:
     """Integers must be equal, and floats within `tolerance` times the largest expected value.
 
-    `alternatives` are the answers of LiteRT's other kernels. Ours may be as far off as they are.
+    Either may be off by `slack`.
     """
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         found, wanted = (describe(array.dtype, array.shape) for array in (actual, expected))
         return Comparison(name, False, None, 0.0, f"got {found}, LiteRT has {wanted}")
-    allowed = 0.0
+    allowed = slack
     if expected.dtype.kind in "fc":
-        scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-        allowed = max(max(tolerance, float(np.finfo(expected.dtype).eps)) * scale, _NOISE)
-    for other in alternatives:
-        if other.shape == expected.shape:
-            spread = _distance(other, expected)
-            allowed = max(allowed, float(spread[np.isfinite(spread)].max(initial=0)))
-    distance = _distance(actual, expected)
+        share = max(tolerance, float(np.finfo(expected.dtype).eps))
+        allowed = max(share * largest(expected), _NOISE, slack)
+    distance = distances(actual, expected)
     error = float(distance.max(initial=0))
     if error <= allowed:
         return Comparison(name, True, error, allowed, f"off by at most {error:.3g}")
@@ -57,7 +49,12 @@ def compare(
     return Comparison(name, False, error if np.isfinite(error) else None, allowed, detail)
 
 
-def _distance(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+def largest(values: np.ndarray) -> float:
+    """The largest finite magnitude."""
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def distances(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """Infinite where just one side is NaN or infinite."""
     if expected.dtype.kind in "biu":
         # Subtracting as unsigned is exact, where floats would merge neighbours above 2**53.

@@ -6,18 +6,23 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from ...driver.build import BuiltLibrary
-from ...runtime.executor import Executor
 from ...runtime.manifest import COMPLEX
 from ..source_map import Probe, SourceMap
 from .compare import compare
-from .litert import Interpreter
+from .litert import Arrays
 from .report import Divergence
+from .stepwise import Values
 
 
 def first_divergence(
-    library: BuiltLibrary, executor: Executor, oracle: Interpreter, tolerance: float
+    library: BuiltLibrary, calls: Sequence[Arrays], values: Values, tolerance: float
 ) -> Divergence | None:
-    """Both `executor` and `oracle`, which keeps all its tensors, have just run the same inputs."""
+    """`values` are what the tensors should hold in the last of `calls`."""
+    executor = library.instantiate()
+    for arrays in calls:
+        for slot, array in enumerate(arrays):
+            executor.set_input(slot, array)
+        executor.run()
     source = SourceMap(library.ir_mod["main"])
 
     def search(variables: Sequence[str]) -> Divergence | None:
@@ -26,7 +31,7 @@ def first_divergence(
         probe = Probe(library, variables, executor.device)
         for variable, tensor in probe.read(executor.replay_arguments()).items():
             origin, actual = source.origins[variable], tensor.numpy()
-            expected = oracle.tensor(origin.tensor_index)
+            expected = values[origin.tensor_index]
             if expected.dtype == np.dtype(COMPLEX):
                 actual = actual.view(COMPLEX)
             comparison = compare(origin.tensor_name, actual, expected, tolerance)
@@ -34,7 +39,11 @@ def first_divergence(
                 return Divergence(**asdict(origin), detail=comparison.detail)
         return None
 
-    tensors = [variable for variable in source.origins if variable in source.variables]
+    tensors = [
+        variable
+        for variable, origin in source.origins.items()
+        if variable in source.variables and origin.tensor_index in values
+    ]
     if found := search(tensors):
         return found
     # Exposing every tensor undid the fusion, and the fault with it. Expose only what kernels write.

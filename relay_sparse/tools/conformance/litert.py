@@ -8,13 +8,21 @@ import numpy as np
 from ...frontends.model import Signature
 from ...runtime.noise import without_lines
 
-# LiteRT's sets of kernels, in the order that they are trusted as the oracle.
+# "xnnpack" is LiteRT's default: the delegate takes what it can, and builtin kernels run the rest.
 KERNEL_SETS = {
-    "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
     "xnnpack": "AUTO",
+    "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
     "reference": "BUILTIN_REF",
 }
+# Some files fail under the default, and run only with the delegate turned off.
+ORACLE = ("xnnpack", "builtin")
 LOG_MARKER = b"INFO: "
+
+Arrays = Sequence[np.ndarray]  # The inputs, or the outputs, of one call.
+
+
+class LiteRTRefusesError(RuntimeError):
+    """There is no answer to compare with."""
 
 
 def is_installed() -> bool:
@@ -26,15 +34,34 @@ def require() -> None:
         raise ModuleNotFoundError("comparing with LiteRT needs it: pip install ai-edge-litert")
 
 
+def answers(
+    content: bytes,
+    signature: Signature,
+    calls: Sequence[Arrays],
+    kernel_sets: Sequence[str] = ORACLE,
+) -> list[Arrays]:
+    """The outputs of successive calls, from the first of `kernel_sets` that can run them."""
+    for kernels in kernel_sets:
+        try:
+            results, shapes = [], None
+            for arrays in calls:
+                if shapes != (shapes := [array.shape for array in arrays]):
+                    interpreter = Interpreter(content, signature, shapes, kernels)
+                results.append(interpreter(*arrays))
+            return list(results)
+        except (RuntimeError, ValueError) as error:
+            refusal = str(error).strip().partition("\n")[0]
+    raise LiteRTRefusesError(f"LiteRT cannot run the model: {refusal}")
+
+
 class Interpreter:
     def __init__(
         self,
         content: bytes,
         signature: Signature,
         shapes: Sequence[Sequence[int]],
-        kernels: str = "builtin",
+        kernels: str = "xnnpack",
         threads: int = 1,
-        keep_all_tensors: bool = False,
     ) -> None:
         from ai_edge_litert import interpreter
 
@@ -45,7 +72,6 @@ class Interpreter:
                 model_content=content,
                 num_threads=threads,
                 experimental_op_resolver_type=interpreter.OpResolverType[KERNEL_SETS[kernels]],
-                experimental_preserve_all_tensors=keep_all_tensors,
             )
             # Only a signature runner reaches a subgraph other than the first.
             self._runner = subgraph.index and self._interpreter.get_signature_runner(signature.key)

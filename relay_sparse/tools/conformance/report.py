@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 from xml.etree import ElementTree
 
+from ...frontends.model import Subgraph
 from ...runtime.text import printable
 from .compare import Comparison
 
@@ -20,6 +21,11 @@ class Divergence:
     # Set if the tensor is right when its operator runs alone: the operators fused with it.
     fused: str | None = None
 
+    @classmethod
+    def at(cls, subgraph: Subgraph, index: int, detail: str) -> "Divergence":
+        writer = next(operator for operator in subgraph.operators if index in operator.outputs)
+        return cls(index, subgraph.tensors[index].name, writer.index, writer.opcode, detail)
+
     def __str__(self) -> str:
         fused = f", only when fused as {self.fused}" if self.fused else ""
         return (
@@ -30,7 +36,10 @@ class Divergence:
 
 @dataclass(frozen=True)
 class ModelResult:
-    """The status "error" means that there was nothing to compare; `error` says why."""
+    """The status "error" means that there was nothing to compare; `error` says why.
+
+    `notes` say which inputs were added, and why an output was allowed more than the tolerance.
+    """
 
     model: str
     status: Literal["passed", "mismatch", "error"]
@@ -38,13 +47,15 @@ class ModelResult:
     divergence: Divergence | None = None
     error: str | None = None
     seconds: float = 0.0
+    notes: tuple[str, ...] = ()
 
     def problems(self) -> list[str]:
         wrong = [f"output {c.name!r}: {c.detail}" for c in self.outputs if not c.matches]
         return [printable(line) for line in (self.divergence, *wrong, self.error) if line]
 
     def __str__(self) -> str:
-        return "\n  ".join([f"{self.status}: {printable(self.model)}", *self.problems()])
+        title = f"{self.status}: {printable(self.model)}"
+        return "\n  ".join([title, *self.problems(), *map(printable, self.notes)])
 
 
 @dataclass(frozen=True)
