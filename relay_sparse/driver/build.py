@@ -1,7 +1,6 @@
 """`build`: from a Relax module and its weights to a library."""
 
 import json
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,12 +15,10 @@ from ..passes.pipeline import KernelReport, compile_module
 from ..runtime.arrays import checked
 from ..runtime.files import PathLike, replacing
 from ..runtime.library import Library
+from ..runtime.locks import BUILD_LOCK
 from ..runtime.noise import CONSTANT_SCOPES, without_lines
 from ..runtime.threads import resolve_threads
 from .manifest_writer import make_manifest, model_description, with_manifest
-
-# TVM keeps one stack of open BlockBuilders for the whole process.
-BUILD_LOCK = threading.RLock()
 
 
 class BuiltLibrary(Library):

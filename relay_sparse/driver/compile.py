@@ -27,6 +27,7 @@ from ..runtime.library import (
     require_cpu,
     require_device,
 )
+from ..runtime.locks import BUILD_LOCK
 from ..runtime.model import CompiledModel
 from . import cache as build_cache
 
@@ -125,13 +126,13 @@ def build_model(
 ) -> "BuiltLibrary":
     """Import and build, with no cache."""
     on_stage("Importing")
-    from ..frontends import from_tflite
-    from .build import BUILD_LOCK, build
-
     if is_library(model):
         raise ValueError(f"{model} is already compiled; this needs the .tflite file")
     converter = {"op_converter": options.op_converter} if options.op_converter else {}
-    with BUILD_LOCK:
+    with BUILD_LOCK:  # The imports too: a fork in the middle of one would leave it locked.
+        from ..frontends import from_tflite
+        from .build import build
+
         mod, params = from_tflite(
             model, options.shape_dict, options.dtype_dict, signature=options.signature, **converter
         )

@@ -11,8 +11,11 @@ from tvm import te, tirx
 
 from ..kernels.csr import Csr
 from ..kernels.scalars import INDEX
-from ..runtime.threads import resolve_threads, use_threads
+from ..runtime.threads import Backoff, resolve_threads
 from . import csr_products
+
+# One per number of threads, so that a new array knows what the last one learnt about the load.
+_backoff = functools.cache(Backoff)
 
 
 class CSRNDArray:
@@ -75,9 +78,9 @@ class CSRNDArray:
             result = kernel(data, self.indices, self.indptr, columns).numpy()
             return result.reshape(self.shape[0], *x.shape[1:]).astype(dtype, copy=False)
         kernel = csr_products.on_cpu(working, self._index_dtype, x.ndim)
-        use_threads(self._default_threads if threads is None else resolve_threads(threads))
         result = np.empty((self.shape[0], *x.shape[1:]), working)
-        kernel(data, self.indices, self.indptr, x, result)
+        backoff = _backoff(self._default_threads if threads is None else resolve_threads(threads))
+        backoff.run(kernel, data, self.indices, self.indptr, x, result)
         return result.astype(dtype, copy=False)
 
     __matmul__ = dot

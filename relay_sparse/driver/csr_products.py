@@ -1,7 +1,6 @@
 """The compiled products behind `A @ x`. Every extent is symbolic, so one build serves all."""
 
 import functools
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,11 @@ from ..kernels.scalars import INDEX
 from ..ops import expressions as expr
 from ..ops.csr import product
 from ..passes.pipeline import compile_module
+from ..runtime import cuda
 from ..runtime.files import replacing
 from ..runtime.library import check_elf
+from ..runtime.locks import BUILD_LOCK, new_executor_lock
 from . import cache
-from .build import BUILD_LOCK
 
 
 @functools.cache
@@ -93,7 +93,8 @@ def on_gpu(device: Any, dtype: str, index_dtype: str) -> Callable[..., tvm.runti
     with BUILD_LOCK:
         mod = expr.as_module(expr.Function(params, product(Csr(*matrix), dense, Product())))
         executable = compile_module(mod, Target.from_device(device))
-    main, lock = tvm.relax.VirtualMachine(executable, device)["main"], threading.Lock()
+        vm = cuda.allocating(tvm.relax.VirtualMachine, executable, device)
+    main, lock = cuda.entry_point(vm, "main", device), new_executor_lock()
 
     def multiply(*tensors: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
         with lock:  # The VM is not reentrant.

@@ -1,7 +1,6 @@
 """`create_executor`: evaluate an expression without keeping a library."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -66,10 +65,9 @@ class Evaluator:
         executor = library.instantiate(self.device)
         result_type = library.ir_mod["main"].ret_ty
         home = tvm.cpu() if self.kind == "graph" else executor.device
-        lock = threading.Lock()
 
         def call(*arrays: Any, **named: Any) -> Any:
-            with lock:
+            with executor.lock:
                 for slot, array in enumerate(order_arguments(executor.input_names, arrays, named)):
                     executor.set_input(slot, array)
                 with traced(executor) if self.kind == "debug" else contextlib.nullcontext():

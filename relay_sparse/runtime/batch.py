@@ -52,7 +52,7 @@ def run_files(
         except (OSError, ValueError, IndexError) as error:
             job.error = error
 
-    # Each thread that runs a model gets a pool of spinning workers, so only one thread does.
+    # Each thread that runs a model gets a pool of workers, so only one thread does.
     with ThreadPoolExecutor(1) as inference, DependencyEngine(workers=3) as engine:
         the_model = engine.new_variable("model")
         waiting: deque[tuple[Job, Variable]] = deque()

@@ -69,11 +69,12 @@ class GraphModule:
         if inputs:
             self._assign(self.module.set_input, None, None, inputs)
         module = self.module
+        plan = module.plan
         # The executor's own call would cost a small operator more than its kernel does.
-        if module.rerun and pool.requested == module.threads:
+        if plan and plan.rerun and pool.requested == module.threads:
             try:
-                module.rerun()
-            except Exception:
+                plan.rerun()
+            except BaseException:
                 module.forget_outputs()
                 raise
         else:
@@ -83,8 +84,14 @@ class GraphModule:
                 self.get_output(position, destination)
 
     def get_output(self, index: int | str, out: Tensor | None = None) -> Tensor:
-        """An output of the latest run, in the executor's memory. `.numpy()` or `out` copies it."""
-        return copy_out(self.module.outputs[self.module.output_names.position(index)], out)
+        """An output, in the executor's memory. `.numpy()` or `out` copies it.
+
+        If its shape is fixed, each later run overwrites the tensor that this returns.
+        """
+        position = self.module.output_names.position(index)
+        if out is None:
+            return self.module.get_output(position)
+        return copy_out(self.module.outputs[position], out)
 
     def get_input(self, index: int | str, out: Tensor | None = None) -> Tensor:
         return copy_out(self.module.get_input(self.module.input_names.position(index)), out)

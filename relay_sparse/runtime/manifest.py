@@ -46,9 +46,12 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class StateSpec(TensorSpec):
-    """A tensor that each run hands to the next, and that starts filled with `initial`."""
+    """A tensor that each run hands to the next, and that starts filled with `initial`.
 
-    initial: float
+    None stands for fresh random bits, which seed a random operator.
+    """
+
+    initial: float | None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A compiled model as a function from NumPy arrays to NumPy arrays."""
 
 from collections.abc import Mapping
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -22,26 +21,17 @@ class Outputs(dict[str, np.ndarray]):
         return self[self.names.keys[self.names.position(key)]]
 
 
-class _Instance:
-    """An executor, with NumPy's views of its outputs if those stay in place from run to run."""
-
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
-        self.results: list[Tensor] | None = None
-        self.views: list[tuple[str, np.ndarray]] = []
-        self._viewable = all(map(executor.can_view, executor.manifest.outputs))
-
-    def read(self, results: list[Tensor], outputs: Outputs) -> Outputs:
-        """Always a copy: a result may be a view of an input buffer or of a weight."""
-        named = zip(outputs.names.keys, results, strict=True)
-        if not self._viewable:
-            outputs.update((key, tensor.numpy()) for key, tensor in named)
-            return outputs
-        views = [(key, np.from_dlpack(tensor)) for key, tensor in named]
-        if self.executor.is_planned:
-            self.results, self.views = results, views
-        outputs.update((key, view.copy()) for key, view in views)
+def _copy_results(executor: Executor, results: list[Tensor], outputs: Outputs) -> Outputs:
+    """Always a copy: a result may be a view of an input buffer or of a weight."""
+    named = zip(outputs.names.keys, results, strict=True)
+    if not executor.can_view_outputs:
+        outputs.update((key, tensor.numpy()) for key, tensor in named)
         return outputs
+    views = [(key, np.from_dlpack(tensor)) for key, tensor in named]
+    if executor.plan:
+        executor.plan.views = views
+    outputs.update((key, view.copy()) for key, view in views)
+    return outputs
 
 
 class CompiledModel:
@@ -61,9 +51,8 @@ class CompiledModel:
         # The keywords of the last call that used only keywords, in the order of the inputs.
         self._keywords: tuple[str, ...] = ()
         # Each concurrent call takes an executor of its own, unless calls share the model's state.
-        self._is_stateful = bool(library.manifest.states)
-        self._idle: SimpleQueue[_Instance] = SimpleQueue()
-        self._idle.put(_Instance(first))
+        self._stateful = first if library.manifest.states else None
+        self._idle = [first]
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Outputs:
         # For a small model this method is most of the time. Hence the shortcuts, and the counter
@@ -78,24 +67,32 @@ class CompiledModel:
                 ordered.append(named[key])
         elif named or len(arrays) != len(self.inputs) or (arrays and _is_mapping(arrays[0])):
             ordered = self._order(arrays, named)
+        if stateful := self._stateful:
+            executor = stateful
+            executor.lock.acquire()
+        else:
+            try:
+                executor = self._idle.pop()
+            except IndexError:
+                executor = self.library.instantiate(self.device, self.threads)
         try:
-            instance = self._idle.get(self._is_stateful)
-        except Empty:
-            instance = _Instance(self.library.instantiate(self.device, self.threads))
-        try:
-            executor, position = instance.executor, 0
+            position = 0
             for array in ordered:
                 executor.set_input(position, array)
                 position += 1  # noqa: SIM113
             results, outputs = executor.run(), Outputs()
             outputs.names = self.output_names
-            if results is not instance.results:
-                return instance.read(results, outputs)
-            for key, view in instance.views:
+            plan = executor.plan
+            if not plan or not plan.views:
+                return _copy_results(executor, results, outputs)
+            for key, view in plan.views:
                 outputs[key] = view.copy()
             return outputs
         finally:
-            self._idle.put(instance)
+            if stateful:
+                executor.lock.release()
+            else:
+                self._idle.append(executor)
 
     def _order(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         ordered = order_arguments(self.input_names, arrays, named)
@@ -105,12 +102,8 @@ class CompiledModel:
 
     def reset_state(self) -> None:
         """Return a recurrent model's state to what it was before the first call."""
-        if self._is_stateful:
-            instance = self._idle.get()
-            try:
-                instance.executor.reset_state()
-            finally:
-                self._idle.put(instance)
+        if self._stateful:
+            self._stateful.reset_state()
 
 
 def _is_mapping(value: Any) -> bool:

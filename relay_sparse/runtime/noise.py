@@ -2,21 +2,24 @@
 
 import contextlib
 import os
-import tempfile
-import threading
 from collections.abc import Iterator
+
+from .locks import STDERR_LOCK
 
 # TVM's runtime logs one of these for every constant that it saves or loads.
 CONSTANT_SCOPES = (b"Warning: Scope Saving:", b"Warning: Scope Loaded:")
 
 _STDERR = 2
-_lock = threading.RLock()
 
 
 @contextlib.contextmanager
 def without_lines(*markers: bytes) -> Iterator[None]:
     """Hold back standard error, then pass on each line that has none of `markers`."""
-    with _lock, tempfile.TemporaryFile() as held, open(os.dup(_STDERR), "wb") as original:
+    with (
+        STDERR_LOCK,
+        open(os.memfd_create("stderr"), "r+b") as held,  # The disk may be full.
+        open(os.dup(_STDERR), "wb") as original,
+    ):
         os.dup2(held.fileno(), _STDERR)
         try:
             yield

@@ -4,27 +4,35 @@ TVM keeps one pool per calling thread. Left alone, it takes half of the cores an
 the caller to the first of them, so that two models on two threads fight over the same cores.
 """
 
-import itertools
+import contextlib
+import functools
 import math
 import os
 import resource
 import threading
-import time
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
 
-import tvm
+from . import cgroups, lenders, native_pools
 
-_SHARE_ALL_CORES = -3  # ThreadGroup::kSpecifyThreadShareAllCore
-_CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _TIME_SLICE = 2e-3  # seconds; a shorter run has not waited for another program
 _MIN_SWITCHES = 8
 _SLICES_PER_SWITCH = 4
 _RETRY_RUNS, _MAX_RETRY_SECONDS = 50, 10
+# A thread that makes more runs than this is taken to be long-lived, and gets workers of its own.
+_BORROWED_RUNS = 4
 
 
 class _Pool(threading.local):
-    requested = 0
-    orphaned = False
+    """What we know of the calling thread's pool."""
+
+    requested = 0  # The threads that kernels now use; 0 leaves that to TVM.
+    configured = 0  # The threads that the pool is set to, which a request for 1 does not change.
+    is_started = False
+    needs_restart = False
+    is_freeing = False
+    borrowed_runs = 0
 
 
 pool = _Pool()
@@ -40,29 +48,61 @@ def resolve_threads(threads: int | None) -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"TVM_NUM_THREADS must be a positive integer, got {setting!r}")
         return int(setting)
-    cores = len(os.sched_getaffinity(0))
-    if _CGROUP_QUOTA.exists():
-        quota, period = _CGROUP_QUOTA.read_text().split()
-        if quota != "max":
-            cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return math.ceil(min(len(os.sched_getaffinity(0)), _quota(int(perf_counter()))))
+
+
+@functools.lru_cache(maxsize=1)
+def _quota(_second: int) -> float:
+    """Read at most once a second, since that takes longer than to make a small sparse array."""
+    return cgroups.quota_in_cores()
 
 
 def use_threads(threads: int) -> None:
     """Make kernels called from this Python thread use `threads` threads."""
-    if pool.requested == threads:
-        return
-    # The pool gets one worker per listed core when it is made and never grows, so list them all.
-    cores = sorted(os.sched_getaffinity(0))
-    listed = itertools.islice(itertools.cycle(cores), max(threads, len(cores)))
-    tvm.get_global_func("runtime.config_threadpool")(
-        _SHARE_ALL_CORES, 1 if pool.orphaned else threads, [str(core) for core in listed]
-    )
+    if threads > 1 and threads != pool.configured:
+        cores = sorted(os.sched_getaffinity(0))
+        try:
+            if not pool.is_started:
+                pool.is_started = True
+                native_pools.start_workers(max(threads, len(cores)))
+            elif pool.needs_restart:
+                native_pools.restart_workers()
+                pool.needs_restart = False
+        finally:  # Both have pinned the caller.
+            native_pools.share_cores(threads, cores)
+        pool.configured = threads
+    native_pools.set_thread_limit(threads)
     pool.requested = threads
 
 
+@contextlib.contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Run kernels in the caller, and leave its pool as it was, or not started."""
+    before = pool.requested
+    use_threads(1)
+    try:
+        yield
+    finally:
+        native_pools.set_thread_limit(before)
+        pool.requested = before
+
+
+def free_unused_memory() -> None:
+    """Empty TVM's pools of tensors, and those of temporary buffers that this thread filled."""
+    native_pools.free_unused_tensors()
+    if pool.is_freeing:  # A garbage collection has interrupted the lines below.
+        return
+    before, pool.is_freeing = pool.requested, True
+    native_pools.set_thread_limit(pool.configured or 1)
+    try:
+        native_pools.in_each_worker(native_pools.free_unused_workspaces)
+    finally:
+        native_pools.set_thread_limit(before)
+        pool.is_freeing = False
+
+
 class Backoff:
-    """How many of `most` threads to use, which is fewer while other programs compete for the cores.
+    """Runs kernels on `most` threads, or on fewer while other programs compete for the cores.
 
     TVM's threads yield as they wait. On a busy core each kernel then costs a whole time slice.
     """
@@ -70,7 +110,24 @@ class Backoff:
     def __init__(self, most: int) -> None:
         self.threads = self._most = most
         self._retry_at = 0.0
-        self._read_at, self._switches = time.perf_counter(), _preemptions()
+        self._read_at, self._switches = perf_counter(), _preemptions()
+
+    def run(self, kernels: Callable[..., Any], *arguments: Any) -> Any:
+        threads = self.threads
+        if pool.requested != threads:
+            if threads > 1 and _should_borrow():
+                return lenders.call(self._run_as_lender, kernels, arguments)
+            use_threads(threads)
+        started = perf_counter()
+        result = kernels(*arguments)
+        now = perf_counter()
+        if threads < self._most or now - started > _TIME_SLICE:
+            self.after_run(started, now)
+        return result
+
+    def _run_as_lender(self, kernels: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        pool.borrowed_runs = _BORROWED_RUNS
+        return self.run(kernels, *arguments)
 
     def after_run(self, started: float, now: float) -> None:
         if self.threads < self._most and now > self._retry_at:
@@ -80,18 +137,26 @@ class Backoff:
             switches, slices = total - self._switches, (now - self._read_at) / _TIME_SLICE
             self._read_at, self._switches = now, total
             if switches >= max(_MIN_SWITCHES, slices / _SLICES_PER_SWITCH):
-                self.threads //= 2
+                self.threads = max(self.threads // 2, 1)
                 self._retry_at = now + min(_RETRY_RUNS * (now - started), _MAX_RETRY_SECONDS)
+
+
+def _should_borrow() -> bool:
+    if pool.is_started or threading.current_thread() is threading.main_thread():
+        return False
+    pool.borrowed_runs += 1
+    return pool.borrowed_runs <= _BORROWED_RUNS
 
 
 def _preemptions() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
-def _forget_workers() -> None:
-    # A forked child inherits the pool without its workers, and would wait for them for ever.
-    pool.orphaned = pool.orphaned or pool.requested > 0
-    pool.requested = 0
+def _after_fork_in_child() -> None:
+    if pool.is_started:
+        native_pools.forget_workers()
+        pool.needs_restart, pool.configured = True, 0
+        use_threads(1)
 
 
-os.register_at_fork(after_in_child=_forget_workers)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -7,7 +7,6 @@ from typing import Any
 
 from tvm.runtime import Tensor
 
-from .cuda import UNCAPTURED_FUNCTION
 from .executor import Executor
 
 _PROCEED = 0  # VMInstrumentReturnKind.NO_OP
@@ -47,21 +46,17 @@ def traced(
                 observe(KernelCall(str(name), arguments, inputs, outputs))
         return _PROCEED
 
-    executor.rerun = None
-    main, is_planned, executor.is_planned = executor.main, executor.is_planned, False
-    if executor.vm.module.implements_function(UNCAPTURED_FUNCTION):
-        executor.main = executor.vm[UNCAPTURED_FUNCTION]
-    executor.vm.set_instrument(instrument)
-    try:
-        yield
-    except Exception as error:
-        if running:
-            error.add_note(f"in kernel {running}")
-        raise
-    finally:
-        executor.main, executor.is_planned = main, is_planned
-        # An instrument cannot be removed, only replaced; this one holds nothing alive.
-        executor.vm.set_instrument(_proceed)
+    with executor.unplanned():
+        executor.vm.set_instrument(instrument)
+        try:
+            yield
+        except Exception as error:
+            if running:
+                error.add_note(f"in kernel {running}")
+            raise
+        finally:
+            # An instrument cannot be removed, only replaced; this one holds nothing alive.
+            executor.vm.set_instrument(_proceed)
 
 
 def _proceed(*_arguments: Any) -> int:

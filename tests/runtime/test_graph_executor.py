@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import tvm
@@ -5,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import relay_sparse as relay
 from relay_sparse import graph_executor
+from tests import devices
 from tests.runtime import samples
 from tests.runtime.samples import W, X
 
@@ -91,7 +94,7 @@ def test_a_wrong_input_says_what_was_expected(key, value, error, message):
 def test_steps_out_of_order_are_refused():
     module = samples.module(samples.scale(bound=False))
     with pytest.raises(RuntimeError, match="call run"):
-        module.get_output(0)
+        samples.module(samples.doubler()).get_output(0)
     with pytest.raises(ValueError, match="not been set: 'w'"):
         module.run(x=X)
 
@@ -211,3 +214,53 @@ def test_a_failed_run_leaves_no_outputs():
             module.get_output(0)
     module.run(index=0)
     assert module.get_output(0).numpy().tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("runs_before", [0, 1, 2])
+@pytest.mark.parametrize("kernels", [1, 2])
+def test_an_output_of_fixed_shape_follows_later_runs(target, runs_before, kernels):
+    device = devices.device(target)
+    module = graph_executor.GraphModule(reductions(target, kernels)["default"](device))
+    for _ in range(runs_before):
+        module.run(x=X)
+    total, same = module.get_output(0), module.get_output(kernels)
+    lent = []
+    for value, assign in enumerate([module.set_input] * 2 + [module.set_input_zero_copy] * 2):
+        lent.append(tvm.runtime.tensor(X + value, device))
+        assign("x", lent[-1])
+        module.run()
+        assert_array_equal(total.numpy(), (X + value).sum(1))
+        assert_array_equal(same.numpy(), X + value)
+    assert [tensor.numpy()[0, 0] for tensor in lent] == [0, 1, 2, 3]
+
+
+@functools.cache
+def reductions(target, kernels):
+    x = relay.var("x", shape=(2, 3))
+    outputs = [relay.sum(x, 1), relay.max(x, 0)][:kernels]
+    return relay.build(relay.Function([x], [*outputs, x]), target)
+
+
+def test_following_an_output_never_writes_to_the_callers_input():
+    module, lent = samples.module(reductions("llvm", 1)), tvm.runtime.tensor(X)
+    module.set_input_zero_copy("x", lent)
+    module.run()
+    same = module.get_output(1)
+    module.run(x=X + 1)
+    assert_array_equal(same.numpy(), X + 1)
+    assert_array_equal(lent.numpy(), X)
+
+
+def test_the_outputs_of_stateful_and_partly_open_models_follow_too():
+    module = samples.module(samples.delay_line())
+    delayed, seen = module.get_output(0), []
+    for value in (10, 20, 30, 40):
+        module.run(x=[value, value])
+        seen.append(delayed.numpy()[0])
+    assert seen == [2, 1, 10, 20]
+
+    module = samples.module(samples.scatter())
+    module.run(indices=[1], values=[1.0])
+    dense = module.get_output(0)
+    module.run(indices=[2, 3], values=[4.0, 5.0])
+    assert dense.numpy().tolist() == [0, 0, 4, 5, 0, 0, 0, 0]
