@@ -234,11 +234,12 @@ def _has_row_blocks(call: _Call) -> bool:
 
 def _batch_matmul(call: _Call) -> bool:
     right = call.other
-    return (
-        min(len(call.data.shape), len(right.shape)) >= 2
-        and _has_8_bit_weights(call)
-        and (call.data.dtype == "float32" or (_is_per_tensor(right) and _is_symmetric(right)))
-    )
+    if min(len(call.data.shape), len(right.shape)) < 2 or not _has_8_bit_weights(call):
+        return False
+    if call.data.dtype == "float32":
+        # XNNPACK accepts a computed matrix too, but then gives zeros. The builtin kernel is right.
+        return right.data is not None
+    return _is_per_tensor(right) and _is_symmetric(right)
 
 
 def _binary(call: _Call) -> bool:

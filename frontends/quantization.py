@@ -1,23 +1,21 @@
-"""Quantised tensors: conversion to and from floats, and the last step of an integer layer."""
+"""Quantised tensors: conversion to and from floats, and fused activations."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from tflite import ActivationFunctionType as Activation
-from tvm import relax, tirx
+from tvm import relax
 
 from relay_sparse.kernels import fixed_point
 from relay_sparse.kernels.scalars import Expr
-from relay_sparse.ops import reduce
 
 from . import arrays
 from .graph import Graph, Value
 from .node import Node, Operand, Slot
-from .symbolic import is_static, require, support
+from .symbolic import require, support
 from .validation import check_index
 
 ACTIVATION_RANGES = {
@@ -26,7 +24,6 @@ ACTIVATION_RANGES = {
     Activation.RELU_N1_TO_1: (-1.0, 1.0),
     Activation.RELU6: (0.0, 6.0),
 }
-_FOLDED_ONES = 2**20
 
 
 def fused_range(node: Node) -> tuple[float, float]:
@@ -53,10 +50,10 @@ def activate(node: Node, value: Value) -> Value:
 
 def bounds(node: Node, real: tuple[float, float] | None = None) -> tuple[int, int]:
     """The quantised output's stored values in a `real` range, or the fused activation's."""
-    output, limits = node.output, np.iinfo(node.output.dtype)
+    output = node.output
     steps = np.array(real or fused_range(node), "float32") / output.scale
     stored = np.trunc(steps.astype("float64") + np.copysign(0.5, steps)) + output.zero_point
-    low, high = np.clip(stored, limits.min, limits.max)
+    low, high = np.clip(stored, *output.limits)
     return int(low), int(high)
 
 
@@ -76,7 +73,7 @@ def background(slot: Slot) -> int:
     return slot.zero_point if slot.is_quantized else 0
 
 
-def _parameters(slot: Slot, rank: int) -> tuple[np.ndarray, np.ndarray]:
+def broadcast_parameters(slot: Slot, rank: int) -> tuple[np.ndarray, np.ndarray]:
     """Scales and zero points, shaped to broadcast against the tensor."""
     parameters = slot.quantization
     shape = [] if parameters.scales.size == 1 else [-1] + [1] * (rank - 1 - parameters.axis)
@@ -84,7 +81,7 @@ def _parameters(slot: Slot, rank: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def dequantize(graph: Graph, operand: Operand) -> Value:
-    scales, zero_points = _parameters(operand, operand.rank)
+    scales, zero_points = broadcast_parameters(operand, operand.rank)
     if operand.is_constant:
         graph.reserve(4 * operand.value.size)
         return np.asarray((operand.value - zero_points).astype("float32") * scales)
@@ -95,17 +92,30 @@ def dequantize(graph: Graph, operand: Operand) -> Value:
     )
 
 
-def dequantize_blocks(node: Node, weights: Operand) -> np.ndarray:
-    """A constant matrix with one scale for each of the equal blocks of a row."""
+def block_scales(node: Node, weights: Operand) -> np.ndarray:
+    """The float32 scales of a constant blockwise matrix, as [its rows, the blocks in a row]."""
     tensors, index = node.subgraph.tensors, weights.tensor.block_scales
     assert index is not None
     check_index(index, len(tensors), "tensor", weights.tensor)
     weights.expect_rank(2)
-    scales = tensors[index].data
+    scales, block = tensors[index].data, weights.tensor.block_shape
     support(weights.is_constant and scales is not None, "blocks that are computed at run time")
+    assert scales is not None
+    (rows, columns), (height, width) = weights.shape, block
+    require(
+        min(block) > 0
+        and rows % height == columns % width == 0
+        and scales.size * height * width == rows * columns,
+        f"{weights.tensor} does not divide into {scales.size} blocks of shape {list(block)}",
+    )
+    node.graph.reserve(4 * scales.size * height)
+    return np.repeat(scales.astype("float32").reshape(rows // height, -1), height, axis=0)
+
+
+def dequantize_blocks(node: Node, weights: Operand) -> np.ndarray:
+    scales = block_scales(node, weights)
     node.graph.reserve(4 * weights.value.size)
-    rows = np.asarray(scales, "float32").reshape(weights.shape[0], -1, 1)
-    return (weights.value.reshape(*rows.shape[:2], -1) * rows).reshape(weights.shape)
+    return (weights.value.reshape(*scales.shape, -1) * scales[..., None]).reshape(weights.shape)
 
 
 def as_real(graph: Graph, operand: Operand) -> Value:
@@ -116,7 +126,9 @@ def quantize(graph: Graph, value: Value, slot: Slot) -> relax.Expr:
     def element(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
         return fixed_point.saturate(fixed_point.round_half_away(x / scale) + zero_point, slot.dtype)
 
-    return arrays.elementwise(graph, element, value, *_parameters(slot, len(graph.shape(value))))
+    return arrays.elementwise(
+        graph, element, value, *broadcast_parameters(slot, len(graph.shape(value)))
+    )
 
 
 def through_floats(node: Node, function: Callable[..., Value], *operands: Operand) -> Value:
@@ -140,23 +152,6 @@ def channel_scales(weights: Operand, channels: int, axis: int) -> np.ndarray:
     return np.broadcast_to(parameters.scales, [channels])
 
 
-def requantize(
-    node: Node,
-    sums: Value,
-    bias: Value | None,
-    factors: Any,
-    rescale: Callable[[Expr, Expr, Expr], Expr] = fixed_point.rescale,
-) -> relax.Expr:
-    """(sums + bias) * factors in fixed point, as the output; the last axis is the channel."""
-    finish = store(node)
-
-    def element(total: Expr, offset: Expr, multiplier: Expr, exponent: Expr) -> Expr:
-        return finish(rescale(total.astype("int64") + offset.astype("int64"), multiplier, exponent))
-
-    bias = np.zeros([], "int32") if bias is None else bias
-    return arrays.elementwise(node.graph, element, sums, bias, *fixed_point.split_factor(factors))
-
-
 def centred(graph: Graph, value: Value, zero_point: int, dtype: str) -> Value:
     """`value - zero_point` in the wider `dtype`."""
     wide = arrays.cast(graph, value, dtype)
@@ -171,46 +166,3 @@ def hybrid_weights(weights: Operand) -> Value:
         support(weights.is_constant, "uint8 weights computed at run time in a float layer")
         return weights.value.view("int8")
     return weights.value
-
-
-def _ones(graph: Graph, shape: Sequence[Expr]) -> Value:
-    """A constant where possible, so that what follows from it is computed at build time."""
-    if is_static(*shape) and math.prod(shape) <= _FOLDED_ONES:
-        return np.ones(shape, "int8")
-    return graph.generate(shape, lambda _: tirx.const(1, "int8"))
-
-
-def hybrid(
-    graph: Graph,
-    data: Value,
-    axes: Sequence[int],
-    asymmetric: bool,
-    accumulate: Callable[[Value], Value],
-    weight_scales: np.ndarray,
-) -> relax.Expr:
-    """A linear map with int8 weights on floats, which are first quantised along `axes`.
-
-    `accumulate` gives the sums for int8 data whose zero point is 0.
-    """
-    data = graph.expr(data)
-    ends = [graph.expr(end(data, axes, keepdims=True)) for end in (reduce.min, reduce.max)]
-    scale, zero_point = (
-        graph.expr(
-            arrays.elementwise(
-                graph,
-                lambda a, b, part=part: fixed_point.dynamic_range(a, b, asymmetric)[part],
-                *ends,
-            )
-        )
-        for part in (0, 1)
-    )
-    sums = accumulate(
-        arrays.elementwise(graph, fixed_point.quantize_dynamic, data, scale, zero_point)
-    )
-    if asymmetric:
-        shape = [n if axis in axes else 1 for axis, n in enumerate(graph.shape(data))]
-        weight_sums = accumulate(_ones(graph, shape))
-        sums = arrays.elementwise(graph, lambda s, z, w: s - z * w, sums, zero_point, weight_sums)
-    return arrays.elementwise(
-        graph, lambda s, a, b: s.astype("float32") * (a * b), sums, scale, weight_scales
-    )

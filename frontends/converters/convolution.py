@@ -4,42 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 import struct
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tflite import Padding
 from tvm import relax
 
-from relay_sparse.kernels import fixed_point
+from relay_sparse.kernels.qnn import Rounding, Scheme
 from relay_sparse.kernels.scalars import Expr, ceil_div
-from relay_sparse.ops import qnn
 
-from .. import arrays, quantization
+from .. import arrays, quantization, quantized_layers
+from ..delegation import on_xnnpack
 from ..graph import Graph, Value
 from ..model import Options
 from ..node import Node, Operand
+from ..quantized_layers import Rescaling, Weights
 from ..symbolic import all_of, is_static, maximum, require, support
 from ..table import register_operator
 from .layout import blocks_to_space
 from .windows import Window, sliding_window
 
 _MEDIAPIPE_PADDINGS = {1: Padding.SAME, 2: Padding.VALID}
-
-
-@dataclass(frozen=True)
-class _Filter:
-    weights: Value  # OHWI
-    bias: Value | None
-    scales: np.ndarray | None  # One per output channel, if the weights are quantised.
-    zero_point: int
-    # Whether a float input is quantised with a zero point, as LiteRT chooses.
-    asymmetric: bool = True
+_BUILTIN_LANES = 8
 
 
 def _filter(
     node: Node, data: Operand, weights: Operand, bias: Operand | None, axis: int
-) -> _Filter:
+) -> Weights:
     """`axis` is the output channel's in the stored weights."""
     data.expect("float32", "int8", "uint8", "int16")
     data.expect_rank(4)
@@ -49,21 +40,50 @@ def _filter(
     require(channels > 0, "there are no output channels")
     offsets = None if bias is None else arrays.reshape(node.graph, bias.value, [channels])
     if weights.dtype == "float32":
-        return _Filter(weights.value, offsets, None, 0)
+        return Weights(weights.value, offsets)
     weights.expect("int8", "uint8")
     scales = quantization.channel_scales(weights, channels, axis)
-    if data.dtype == "float32":
-        return _Filter(quantization.hybrid_weights(weights), offsets, scales, 0)
-    return _Filter(weights.value, offsets, scales, weights.zero_point)
+    values = quantization.hybrid_weights(weights) if data.dtype == "float32" else weights.value
+    # LiteRT reads a zero point only for uint8 weights.
+    zero_point = weights.zero_point if data.dtype == weights.dtype == "uint8" else 0
+    return Weights(values, offsets, scales, zero_point, weights.tensor.bits)
 
 
-def _convolve(node: Node, data: Operand, layer: _Filter, window: Window) -> Value:
+def _scheme(node: Node, scales: np.ndarray, groups: int) -> Scheme:
+    """How LiteRT quantises the float input of a convolution with integer weights."""
+    if on_xnnpack(node):
+        return Scheme.XNNPACK
+    is_plain = node.operator.opcode == "CONV_2D" and groups == 1
+    return quantized_layers.builtin_scheme(not is_plain or bool(np.ptp(scales)))
+
+
+def _rescaling(node: Node, data: Operand, layer: Weights, groups: int) -> Rescaling:
+    """Where halves go in the builtin kernels depends on the library or loop that each uses."""
+    opcode, is_uint8 = node.operator.opcode, data.dtype == "uint8"
+    if on_xnnpack(node):
+        return Rescaling(Rounding.FLOAT)
+    if data.dtype == "int16" and quantized_layers.bias_dtype(node, layer.bias) != "int32":
+        return Rescaling(Rounding.WIDE)
+    halves_away: Any
+    if opcode == "CONV_2D":
+        halves_away = groups > 1
+    elif is_uint8:
+        halves_away = opcode == "DEPTHWISE_CONV_2D"
+    else:  # Vector code sends them up, and the loop over the remaining channels away from zero.
+        total = node.graph.shape(layer.values)[0]
+        phases = node.options["stride_h"] * node.options["stride_w"]
+        channels = total // phases if opcode == "TRANSPOSE_CONV" else total
+        halves_away = np.arange(total) % channels >= channels - channels % _BUILTIN_LANES
+    return Rescaling(Rounding.FIXED, halves_away, has_float32_product=is_uint8)
+
+
+def _convolve(node: Node, data: Operand, layer: Weights, window: Window) -> Value:
     graph = node.graph
-    channels, *_, group_size = graph.shape(layer.weights)
+    channels, *_, group_size = graph.shape(layer.values)
     require(
         0 < group_size <= data.shape[3]
         and data.shape[3] % group_size == channels % (data.shape[3] // group_size) == 0,
-        f"weights of shape {graph.shape(layer.weights)} do not fit {data.shape[3]} channels",
+        f"weights of shape {graph.shape(layer.values)} do not fit {data.shape[3]} channels",
     )
     shape = graph.settle([data.shape[0], *window.output_size(data.shape[1:3]), channels])
     if any(graph.same([size], [0]) for size in shape):  # TVM refuses an empty result.
@@ -73,49 +93,23 @@ def _convolve(node: Node, data: Operand, layer: _Filter, window: Window) -> Valu
         widths = [(0, 0), *window.widths, (0, 0)]
         image = graph.expr(arrays.pad(graph, image, widths, quantization.background(data)))
         padding = [0] * 4
+    groups = data.shape[3] // group_size
     geometry: dict[str, Any] = {
         "strides": window.strides,
         "padding": padding,
         "dilation": window.dilation,
-        "groups": data.shape[3] // group_size,
+        "groups": groups,
     }
-
-    def conv2d(x: Value, w: Value) -> relax.Expr:
-        layouts = {"data_layout": "NHWC", "kernel_layout": "OHWI"}
-        return relax.op.nn.conv2d(graph.expr(x), graph.expr(w), **layouts, **geometry)
-
     if layer.scales is None:
-        return add_bias(node, conv2d(image, layer.weights), layer.bias)
-    if data.dtype == "int16":
-        wide = [arrays.cast(graph, value, "int64") for value in (image, layer.weights)]
-        factors = float(data.scale) * layer.scales.astype("float64") / float(node.output.scale)
-        rescale = fixed_point.rescale_wide
-        if layer.bias is not None and graph.dtype(layer.bias) == "int32":
-            rescale = fixed_point.rescale
-        return quantization.requantize(node, conv2d(*wide), layer.bias, factors, rescale)
-    weights = graph.expr(layer.weights)
-    if data.dtype == "float32":
-
-        def accumulate(x: Value) -> Value:
-            return qnn.conv2d_accumulate(graph.expr(x), weights, **geometry)
-
-        sums = quantization.hybrid(
-            graph, image, [1, 2, 3], layer.asymmetric, accumulate, layer.scales
-        )
+        layouts = {"data_layout": "NHWC", "kernel_layout": "OHWI"}
+        sums = relax.op.nn.conv2d(image, graph.expr(layer.values), **layouts, **geometry)
         return add_bias(node, sums, layer.bias)
-    bias = np.zeros(channels, "int32") if layer.bias is None else layer.bias
-    require(graph.dtype(bias) == "int32", "the bias of an 8-bit convolution must be int32")
-    return qnn.conv2d(
-        image,
-        weights,
-        graph.expr(bias),
-        graph.expr(data.scale * layer.scales / node.output.scale),
-        input_zero_point=data.zero_point,
-        weight_zero_point=layer.zero_point,
-        output_zero_point=node.output.zero_point,
-        bounds=quantization.bounds(node),
-        **geometry,
-    )
+    if data.dtype == "float32":
+        scheme = _scheme(node, layer.scales, groups)
+        result = quantized_layers.dynamic(graph, image, layer, scheme, **geometry)
+        return quantization.activate(node, result)
+    how = _rescaling(node, data, layer, groups)
+    return quantized_layers.requantized(node, data, image, layer, how, **geometry)
 
 
 def add_bias(node: Node, sums: Value, bias: Value | None) -> Value:
@@ -129,8 +123,6 @@ def add_bias(node: Node, sums: Value, bias: Value | None) -> Value:
 @register_operator("CONV_2D")
 def conv_2d(node: Node, data: Operand, weights: Operand, bias: Operand | None = None) -> Value:
     layer = _filter(node, data, weights, bias, axis=0)
-    if layer.scales is not None and weights.shape[3] == data.shape[3]:
-        layer = dataclasses.replace(layer, asymmetric=bool(np.ptp(layer.scales)))
     window = sliding_window(node.options, data.shape[1:3], weights.shape[1:3])
     return _convolve(node, data, layer, window)
 
@@ -141,9 +133,9 @@ def depthwise_conv_2d(
 ) -> Value:
     layer = _filter(node, data, weights, bias, axis=3)
     require(weights.shape[0] == 1, f"depthwise weights have shape {weights.shape}")
-    per_channel = arrays.transpose(node.graph, layer.weights, [3, 1, 2, 0])
+    per_channel = arrays.transpose(node.graph, layer.values, [3, 1, 2, 0])
     window = sliding_window(node.options, data.shape[1:3], weights.shape[1:3])
-    return _convolve(node, data, dataclasses.replace(layer, weights=per_channel), window)
+    return _convolve(node, data, dataclasses.replace(layer, values=per_channel), window)
 
 
 @register_operator("TRANSPOSE_CONV")
@@ -197,13 +189,13 @@ def _transposed(
     return arrays.crop(graph, blocks_to_space(graph, phases, *strides), [0, *starts, 0], shape)
 
 
-def _by_phase(graph: Graph, layer: _Filter, strides: Any, taps: list[int]) -> _Filter:
+def _by_phase(graph: Graph, layer: Weights, strides: Any, taps: list[int]) -> Weights:
     """The filter with one copy of the output channels for each position within a stride."""
-    channels, height, width, depth = graph.shape(layer.weights)
+    channels, height, width, depth = graph.shape(layer.values)
     copies = strides[0] * strides[1]
     graph.reserve(8 * copies * channels)
     extra = [(0, taps[0] * strides[0] - height), (0, taps[1] * strides[1] - width)]
-    weights = arrays.pad(graph, layer.weights, [(0, 0), *extra, (0, 0)], layer.zero_point)
+    weights = arrays.pad(graph, layer.values, [(0, 0), *extra, (0, 0)], layer.zero_point)
     weights = arrays.reshape(
         graph, weights, [channels, taps[0], strides[0], taps[1], strides[1], depth]
     )
@@ -215,7 +207,9 @@ def _by_phase(graph: Graph, layer: _Filter, strides: Any, taps: list[int]) -> _F
             return None if vector is None else np.tile(vector, copies)
         return relax.op.tile(vector, copies)
 
-    return _Filter(weights, repeated(layer.bias), repeated(layer.scales), layer.zero_point)
+    return dataclasses.replace(
+        layer, values=weights, bias=repeated(layer.bias), scales=repeated(layer.scales)
+    )
 
 
 @register_operator("CONV_3D")

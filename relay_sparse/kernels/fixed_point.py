@@ -1,14 +1,24 @@
-"""LiteRT's integer arithmetic, as scalar expressions. Intermediate values are int64."""
+"""LiteRT's integer arithmetic, on scalars or vectors. Intermediate values are int64."""
 
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 
-from .scalars import Expr, as_index, dtype_of
+from .scalars import Expr, as_index, element_dtype, lanes_of, splat, vector_dtype
 
 # The largest float32 below one half: adding it and truncating rounds halves away from zero.
 _ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
+
+
+def convert(value: Expr, dtype: str) -> Expr:
+    """`value` with elements of `dtype`."""
+    return value.astype(vector_dtype(dtype, lanes_of(value)))
+
+
+def like(value: Expr, number: float) -> Expr:
+    """`number` with the type and lanes of `value`."""
+    return splat(tirx.const(number, element_dtype(value)), lanes_of(value))
 
 
 def split_factor(real: Any) -> tuple[Any, Any]:
@@ -47,19 +57,18 @@ def rescale_wide(value: Expr, multiplier: Expr, exponent: Expr) -> Expr:
 
 
 def clamp(value: Expr, low: float, high: float) -> Expr:
-    dtype = dtype_of(value)
-    return tirx.max(tirx.min(value, tirx.const(high, dtype)), tirx.const(low, dtype))
+    return tirx.max(tirx.min(value, like(value, high)), like(value, low))
 
 
 def saturate(value: Expr, dtype: str) -> Expr:
     limits = np.iinfo(dtype)
-    return clamp(value, int(limits.min), int(limits.max)).astype(dtype)
+    return convert(clamp(value, int(limits.min), int(limits.max)), dtype)
 
 
 def round_half_away(value: Expr) -> Expr:
     """A float32 as the nearest int32. Values beyond 2^30 stop there, so the cast is defined."""
-    half = tirx.Select(value < 0, tirx.const(-_ALMOST_HALF), tirx.const(_ALMOST_HALF))
-    return clamp(value + half, -(2.0**30), 2.0**30).astype("int32")
+    half = tirx.Select(value < 0, like(value, -_ALMOST_HALF), like(value, _ALMOST_HALF))
+    return convert(clamp(value + half, -(2.0**30), 2.0**30), "int32")
 
 
 def split_real(real: Expr) -> tuple[Expr, Expr]:
@@ -72,16 +81,20 @@ def split_real(real: Expr) -> tuple[Expr, Expr]:
 
 def dynamic_range(low: Expr, high: Expr, asymmetric: bool) -> tuple[Expr, Expr]:
     """The float32 scale and int32 zero point that fit int8 to values from `low` to `high`."""
-    zero, one = tirx.const(0, "float32"), tirx.const(1, "float32")
-    low, high = tirx.min(low, zero), tirx.max(high, zero)
+    zero, one = like(low, 0), like(low, 1)
+    low, high = tirx.min(zero, low), tirx.max(zero, high)
     if not asymmetric:
-        return tirx.Select(low == high, one, tirx.max(-low, high) / 127), tirx.const(0, "int32")
+        return tirx.Select(low == high, one, tirx.max(-low, high) / 127), convert(zero, "int32")
     scale = tirx.Select(low == high, one, (high - low) / 255)
     return scale, clamp(round_half_away(-128 - low / scale), -128, 127)
 
 
 def quantize_dynamic(value: Expr, scale: Expr, zero_point: Expr) -> Expr:
-    return saturate(round_half_away(zero_point.astype("float32") + value * (1 / scale)), "int8")
+    return steps_to_int8(value * (1 / scale), zero_point)
+
+
+def steps_to_int8(steps: Expr, zero_point: Expr) -> Expr:
+    return saturate(round_half_away(convert(zero_point, "float32") + steps), "int8")
 
 
 def sum_of_products(*terms: tuple[Expr, Any]) -> Expr:

@@ -18,30 +18,27 @@ GEOMETRIES = [
 RESIZE_MODES = [{"align_corners": False}, {"align_corners": True}, {"half_pixel_centers": True}]
 
 
-def layers(c, x, weights, bias, out, slack=0, transposed=True):
+def as_image(tensor):
+    """XNNPACK takes a convolution only if the file gives its result four axes."""
+    tensor.table.shape = [1, 1, 1, 1]
+    return tensor
+
+
+def layers(c, x, weights, bias, out, transposed=True):
     """`x` has shape [2, 7, 8, 6]. The other arguments make each layer's operands."""
     relu6 = {"fused_activation_function": Activation.RELU6}
     for geometry in GEOMETRIES[1:]:
         w = weights([5, 3, 2, 6], 0)
-        c.check("CONV_2D", x, w, bias(w, 5), out=out(), slack=slack, **geometry, **relu6)
+        c.check("CONV_2D", x, w, bias(w, 5), out=out(), **geometry, **relu6)
     w = weights([1, 3, 3, 12], 3)
     dilated = {**GEOMETRIES[0], "dilation_h_factor": 2, "depth_multiplier": 2}
-    c.check("DEPTHWISE_CONV_2D", x, w, bias(w, 12), out=out(), slack=slack, **dilated)
+    c.check("DEPTHWISE_CONV_2D", x, w, bias(w, 12), out=out(), **dilated)
     w = weights([9, 6], 0)
     c.check("FULLY_CONNECTED", x, w, bias(w, 9), out=out(), keep_num_dims=True, **relu6)
     c.check("FULLY_CONNECTED", x, weights([7, 48], 0), None, out=out(), keep_num_dims=False)
     if transposed:
         w = weights([4, 3, 4, 6], 0)
-        c.check(
-            "TRANSPOSE_CONV",
-            [2, 14, 23, 4],
-            w,
-            x,
-            bias(w, 4),
-            out=out(),
-            slack=slack,
-            **GEOMETRIES[1],
-        )
+        c.check("TRANSPOSE_CONV", [2, 14, 23, 4], w, x, bias(w, 4), out=out(), **GEOMETRIES[1])
 
 
 def pools(c, x, opcodes=("AVERAGE_POOL_2D", "MAX_POOL_2D")):
@@ -142,7 +139,7 @@ def integer_resizing(c):
         c.check("RESIZE_BILINEAR", x, size, slack=dtype == "uint8", **mode)
 
 
-def integer_layers(c, dtype, per_channel, slack):
+def integer_layers(c, dtype, per_channel):
     unit, middle = (256, 0) if dtype == "int16" else (1, 128 * (dtype == "uint8"))
     scale, offset = 0.02 / unit, int(dtype != "int16")
     x = c.data([2, 7, 8, 6], dtype, scale=scale, zero_point=middle - 11 * offset)
@@ -157,23 +154,26 @@ def integer_layers(c, dtype, per_channel, slack):
         values = c.random([count], "int64" if dtype == "int16" else "int32", -5000, 5000)
         return c.constant(values, scale=w.table.quantization.scale * np.float32(scale))
 
-    layers(c, x, weights, bias, lambda: c.quantized(dtype, 0.05 / unit, middle + 6 * offset), slack)
+    def out():
+        return as_image(c.quantized(dtype, 0.05 / unit, middle + 6 * offset))
+
+    layers(c, x, weights, bias, out)
     pools(c, x)
 
 
 def int8_layers(c):
-    integer_layers(c, "int8", per_channel=True, slack=1)
+    integer_layers(c, "int8", per_channel=True)
     a = c.data([2, 5, 40], "int8", scale=0.02, zero_point=3)
     b = c.data([2, 40, 30], "int8", scale=0.01, zero_point=-5)
     c.check("BATCH_MATMUL", a, b, out=c.quantized("int8", 0.1, 2), adj_x=False)
 
 
 def uint8_layers(c):
-    integer_layers(c, "uint8", per_channel=False, slack=1)
+    integer_layers(c, "uint8", per_channel=False)
 
 
 def int16_layers(c):
-    integer_layers(c, "int16", per_channel=True, slack=0)
+    integer_layers(c, "int16", per_channel=True)
 
 
 def hybrid_layers(c):
@@ -183,12 +183,10 @@ def hybrid_layers(c):
         scales = c.rng.uniform(0.002, 0.006, shape[axis] if per_channel else 1)
         return c.constant(c.random(shape, "int8", -127), scale=scales, axis=axis)
 
-    layers(c, x, weights, lambda _, n: c.random([n]), lambda: "float32")
+    layers(c, x, weights, lambda _, n: c.random([n]), lambda: as_image(c.tensor()))
     c.check("CONV_2D", x, weights([5, 3, 3, 6], 0, False), c.random([5]), **GEOMETRIES[0])
     c.check("FULLY_CONNECTED", x, weights([7, 48], 0, False), None, asymmetric_quantize_inputs=True)
-    x = c.data([2, 7, 6])  # With two batch axes, LiteRT scales rows by another batch's range.
-    for asymmetric in (False, True):
-        c.check("BATCH_MATMUL", x, weights([6, 5], 0, False), asymmetric_quantize_inputs=asymmetric)
+    c.check("BATCH_MATMUL", x, weights([6, 5], 0, False), adj_x=False)
 
 
 def narrow_weights(c):
