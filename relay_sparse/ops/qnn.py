@@ -164,11 +164,15 @@ ADD = _operator("qnn_add", _infer_add, compute.add)
 REQUANTIZE = _step("qnn_requantize", None, _requantized)
 # These take the operands of the functions of the same names in kernels/qnn.py.
 QUANTIZE_DYNAMIC = _step(
-    "qnn_quantize_dynamic", "int8", lambda attrs, *x: arithmetic.quantize_dynamic(*x, attrs.scheme)
+    "qnn_quantize_dynamic",
+    "int8",
+    lambda attrs, x, factor, zero: arithmetic.quantize_dynamic(x, factor, zero, attrs.scheme),
 )
 DEQUANTIZE_SUM = _step("qnn_dequantize_sum", "float32", lambda _, *x: arithmetic.dequantize_sum(*x))
 ROUND_TO_INT4 = _step(
-    "qnn_round_to_int4", "float32", lambda attrs, *x: arithmetic.round_to_int4(*x, attrs.levels)
+    "qnn_round_to_int4",
+    "float32",
+    lambda attrs, x, largest: arithmetic.round_to_int4(x, largest, attrs.levels),
 )
 _RANGE_STEPS = [_range_step(field) for field in DynamicRange._fields]
 

@@ -72,7 +72,7 @@ def _define_requantized(builder: relax.BlockBuilder, call: relax.Call) -> relax.
         options = _options(
             attrs, "input_zero_point", "weight_zero_point", "output_zero_point", "bounds"
         )
-        return qnn.conv2d(data, weight, bias, *factors, **options, **_geometry(attrs))
+        return qnn.conv2d(data, weight, bias, factors[0], **options, **_geometry(attrs))
     sums = builder.emit(_accumulate(data, weight, attrs))
     return qnn.REQUANTIZE(sums, bias, *factors, attrs=attrs)
 
