@@ -38,7 +38,7 @@ def on_xnnpack(node: Node) -> bool:
 
 
 def delegated(model: Model) -> frozenset[Place]:
-    """The quantised convolutions, products, ADD, SUB, MUL and RESIZE_BILINEAR that XNNPACK runs.
+    """The quantised operators that XNNPACK runs, of the opcodes in `_RULES`.
 
     There are none if it accepts an operator that it then cannot build. LiteRT refuses such a model
     unless XNNPACK is turned off.
@@ -63,7 +63,7 @@ class _Call:
 
     def is_accepted(self) -> bool:
         operator = self.operator
-        needed = 3 if operator.opcode == "TRANSPOSE_CONV" else 2
+        needed = 1 if operator.opcode in _UNARY else 3 if operator.opcode == "TRANSPOSE_CONV" else 2
         return (
             operator.opcode in _RULES
             and len(operator.outputs) == 1
@@ -71,13 +71,19 @@ class _Call:
             and operator.options["fused_activation_function"] in _CLAMPS
             and _is_activation(self.data)
             and _is_activation(self.output)
-            and self.data.dtype == self.output.dtype
+            and (
+                self.data.dtype == self.output.dtype
+                or (operator.opcode, self.data.dtype) == ("QUANTIZE", "float32")
+            )
             and _RULES[operator.opcode](self)
         )
 
     def fails_to_build(self) -> bool:
-        opcode, weights = self.operator.opcode, self.other
-        if opcode not in _CONVOLUTIONS + _PRODUCTS or weights.quantization is None:
+        opcode = self.operator.opcode
+        if opcode not in _CONVOLUTIONS + _PRODUCTS:
+            return False
+        weights = self.other
+        if weights.quantization is None:  # They are blockwise.
             return False
         scales, zero_points = weights.quantization.scales, weights.quantization.zero_points
         is_float = self.data.dtype == "float32"
@@ -272,6 +278,29 @@ def _resize_bilinear(call: _Call) -> bool:
     )
 
 
+def _step_ratio(call: _Call) -> np.float32:
+    return np.float32(_scale(call.data)) / np.float32(_scale(call.output))
+
+
+def _quantize(call: _Call) -> bool:
+    if call.output.dtype == "float32":
+        return False
+    return call.data.dtype == "float32" or bool(2**-8 <= _step_ratio(call) <= 2**7)
+
+
+def _leaky_relu(call: _Call) -> bool:
+    if call.data.dtype == "float32" or not _quantize(call):
+        return False
+    below_zero = _step_ratio(call) * call.operator.options["alpha"]
+    return bool(2**-8 - 2**7 <= below_zero <= 2**7 and abs(below_zero) >= 2**-8)
+
+
+_UNARY: dict[str, Callable[[_Call], bool]] = {
+    "QUANTIZE": _quantize,
+    "LEAKY_RELU": _leaky_relu,
+    "ELU": lambda call: call.data.dtype == "int8",
+    **dict.fromkeys(("LOGISTIC", "TANH"), lambda call: call.data.dtype != "float32"),
+}
 _RULES: dict[str, Callable[[_Call], bool]] = {
     "CONV_2D": _conv_2d,
     "DEPTHWISE_CONV_2D": _depthwise_conv_2d,
@@ -282,4 +311,5 @@ _RULES: dict[str, Callable[[_Call], bool]] = {
     "SUB": _sum,
     "MUL": _mul,
     "RESIZE_BILINEAR": _resize_bilinear,
+    **_UNARY,
 }
