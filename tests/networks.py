@@ -207,8 +207,13 @@ def multiply(a, b):
     return Value(a.expr * b.expr, a.array * b.array)
 
 
-def pad(x, widths):
-    return Value(relax.op.nn.pad(x.expr, list(np.ravel(widths).tolist())), np.pad(x.array, widths))
+def pad(x, widths, fill=0):
+    expr = relax.op.nn.pad(x.expr, np.ravel(widths).tolist(), pad_value=fill)
+    return Value(expr, np.pad(x.array, widths, constant_values=fill))
+
+
+def reshape(x, shape):
+    return Value(relax.op.reshape(x.expr, shape), x.array.reshape(shape))
 
 
 def pool(x, kind, size, strides, padding=(0, 0, 0, 0)):

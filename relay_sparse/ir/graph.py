@@ -1,14 +1,15 @@
 """What the rewrites share: a view of a block's bindings, and a way to replace some of them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
 
-from ..kernels.scalars import static_shape
+from ..kernels.scalars import Expr, folded, static_shape
+from ..kernels.tvm_private import dataflow_block
 from ..ops.registry import PREFIX, constant_array
 
 Var = Any
@@ -65,11 +66,22 @@ def operands(value: relax.Expr) -> list[Var]:
     return list(relax.analysis.free_vars(value))
 
 
+def integers(values: Iterable[Any]) -> tuple[int, ...]:
+    return tuple(int(value) for value in values)
+
+
+def extents_of(value: relax.Expr) -> list[Expr] | None:
+    """The shape of a tensor, as integers and symbolic expressions."""
+    kind = value.ty
+    if isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr):
+        return [folded(extent) for extent in kind.shape.values]
+    return None
+
+
 def shape_of(value: relax.Expr) -> tuple[int, ...] | None:
     """The shape of a tensor, if it is known at build time."""
-    kind = value.ty
-    known = isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr)
-    return static_shape(kind.shape.values) if known else None
+    extents = extents_of(value)
+    return None if extents is None else static_shape(extents)
 
 
 def rewrite(mod: tvm.IRModule, plan: Callable[[Graph], Mapping[Var, Replacement]]) -> tvm.IRModule:
@@ -97,13 +109,15 @@ def _rewritten(
     replacements = plan(Graph(block)) if isinstance(block, relax.DataflowBlock) else {}
     if not replacements:
         return block
-    builder._begin_dataflow_block()
-    for binding in block.bindings:
-        if binding.var not in replacements:
-            builder.emit_normalized(binding)
-        elif (value := replacements[binding.var](builder)) is not None:
-            builder.emit_normalized(relax.VarBinding(binding.var, builder.normalize(value)))
-    return builder._end_block()
+
+    def emit() -> None:
+        for binding in block.bindings:
+            if binding.var not in replacements:
+                builder.emit_normalized(binding)
+            elif (value := replacements[binding.var](builder)) is not None:
+                builder.emit_normalized(relax.VarBinding(binding.var, builder.normalize(value)))
+
+    return dataflow_block(builder, emit)
 
 
 def dtype_name(value: relax.Expr) -> str:

@@ -1,7 +1,8 @@
 """Which variables of the source each kernel computes, and why a layer got its kernel."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -11,10 +12,15 @@ from .graph import Var, operands
 
 @dataclass(frozen=True)
 class LayerChoice:
-    variable: str  # the source variable that holds the layer's product or convolution
-    method: str
+    """`rule` names the row of the backend's table that took the layer."""
+
+    variable: str  # the source variable of the layer's main operator
+    rule: str
+    method: str  # "sparse" or "dense" for a product; else "tuned", "portable" or "entries"
     reason: str
     density: float | None = None
+    declined: tuple[tuple[str, str], ...] = ()  # the rules before it, each with its reason
+    fusion: str = ""  # how its kernel also runs neighbouring layers, if it does
 
 
 @dataclass(frozen=True)
@@ -30,20 +36,27 @@ class Origins:
 
     choices: dict[Var, LayerChoice] = field(default_factory=dict)
     # A variable in a private layout -> the source variable whose values it holds.
-    twins: dict[Var, Var] = field(default_factory=dict)
+    stand_ins: dict[Var, Var] = field(default_factory=dict)
+    # A variable -> the source variable whose operator a rewrite moved to it.
+    moved: dict[Var, Var] = field(default_factory=dict)
     _source: dict[Var, list[Var]] = field(default_factory=dict)
     _computed: dict[Var, list[Var]] = field(default_factory=dict)
     _by_number: dict[Hashable, list[Var]] = field(default_factory=dict)
 
-    def choose(self, var: Var, method: str, reason: str, density: float | None = None) -> None:
-        self.choices[var] = LayerChoice(str(var.name), method, reason, density)
+    def choose(self, var: Var, rule: str, method: str, reason: str, **details: Any) -> None:
+        var = self.moved.get(var, var)
+        self.choices[var] = LayerChoice(str(var.name), rule, method, reason, **details)
+
+    def fuse(self, anchors: Sequence[Var], fusion: str) -> None:
+        for var in (self.moved.get(var, var) for var in anchors):
+            self.choices[var] = replace(self.choices[var], fusion=fusion)
 
     def remember_source(self, mod: tvm.IRModule) -> tvm.IRModule:
         self._source = {binding.var: operands(binding.value) for binding in _bindings(mod)}
         return mod
 
     def before_grouping(self, mod: tvm.IRModule) -> tvm.IRModule:
-        present = {b.var: self.twins.get(b.var, b.var) for b in _bindings(mod)}
+        present = {b.var: self.stand_ins.get(b.var, b.var) for b in _bindings(mod)}
         # Where legalisation learns a shape it makes a new variable with the old one's name.
         remade = {str(var.name): var for var in self._source.keys() - present.values()}
         stands_for = {

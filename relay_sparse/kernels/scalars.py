@@ -205,3 +205,7 @@ def mentions(node: Any, variables: Container[Expr]) -> bool:
 
 def floor_power_of_two(value: int) -> int:
     return 1 << (max(value, 1).bit_length() - 1)
+
+
+def next_power_of_two(value: int) -> int:
+    return 1 << (max(value, 1) - 1).bit_length()

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from tvm import relax, tirx
 
-from ..ir.graph import Graph, Var, dtype_name
+from ..ir.graph import Graph, Var, dtype_name, extents_of, integers
 from ..kernels import qnn
-from ..kernels.scalars import Expr, folded, lanes_of, provably_equal, splat, static_shape
+from ..kernels.scalars import Expr, lanes_of, provably_equal, splat, static
 from ..ops.activation import hard_swish_of, saturate_of
-from .kinds import Image, Step
+from ..ops.clamp import clamp_of
+from .layer import Image, Step, StepTensor, image_of
 
 
 def _like(x: Expr, number: float) -> Expr:
@@ -47,20 +49,6 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-def image_of(value: relax.Expr) -> Image | None:
-    """A rank-4 tensor as NHWC, with only its batch symbolic."""
-    shape = extents_of(value)
-    known = static_shape(shape[1:]) if shape is not None and len(shape) == 4 else None
-    return Image(shape[0], *known) if shape and known and all(known) else None
-
-
-def extents_of(value: relax.Expr) -> list[Expr] | None:
-    kind = value.ty
-    if isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr):
-        return [folded(extent) for extent in kind.shape.values]
-    return None
-
-
 def same_extents(a: relax.Expr, b: relax.Expr) -> bool:
     left, right = extents_of(a), extents_of(b)
     if left is None or right is None or len(left) != len(right):
@@ -68,29 +56,38 @@ def same_extents(a: relax.Expr, b: relax.Expr) -> bool:
     return all(map(provably_equal, left, right))
 
 
-def per_channel(graph: Graph, value: relax.Expr, channels: int) -> np.ndarray | None:
-    """A constant that varies along the last axis alone, with one entry per channel."""
+def per_channel(graph: Graph, value: relax.Expr, source: Var, channels: int) -> np.ndarray | None:
+    """A constant that, broadcast against `source`, has one entry for each of a layer's channels."""
     array = graph.constant(value)
-    if (
-        array is None
-        or array.size not in (1, channels)
-        or array.shape[-1:] not in ((), (array.size,))
-    ):
+    if array is None:
+        return None
+    is_vector = array.size == channels and array.shape[-1:] == (channels,)
+    if array.size != 1 and not (is_vector and _ends_in(source, channels)):
         return None
     return np.broadcast_to(array.reshape(-1), (channels,))
 
 
-def zero_padding(graph: Graph, var: Var, zero: float = 0) -> list[int] | None:
-    """The widths, before and after each axis, if `var` is a tensor padded with `zero`."""
+def _ends_in(value: relax.Expr, channels: int) -> bool:
+    """Whether the last axis is a layer's channels, which after a reshape it may not be."""
+    return [static(extent) for extent in (extents_of(value) or [])[-1:]] == [channels]
+
+
+class Padding(NamedTuple):
+    source: Var
+    widths: tuple[int, ...]  # before and after each axis
+    fill: float
+
+
+def constant_padding(graph: Graph, var: Var) -> Padding | None:
     call = graph.call(var, "nn.pad")
-    if call is None or call.attrs.pad_mode != "constant" or call.attrs.pad_value != zero:
+    if call is None or call.attrs.pad_mode != "constant" or not isinstance(call.args[0], relax.Var):
         return None
-    widths = [int(width) for width in call.attrs.pad_width]
-    return widths if min(widths) >= 0 and isinstance(call.args[0], relax.Var) else None
+    widths = integers(call.attrs.pad_width)
+    return Padding(call.args[0], widths, call.attrs.pad_value) if min(widths) >= 0 else None
 
 
 def match_step(graph: Graph, var: Var, source: Var, image: Image) -> Step | None:
-    """`var` as an operation on `source`, whose extents are `image`."""
+    """`var` as an operation on `source`, which holds `image` in any shape."""
     if not graph.op_name(var) or not same_extents(var, source):
         return None
     name, call = graph.op_name(var), graph.values[var]
@@ -117,13 +114,15 @@ def match_step(graph: Graph, var: Var, source: Var, image: Image) -> Step | None
     ):
         low, high = (float(bound.value) for bound in call.args[1:])
         return Step(lambda x: tirx.Min(_like(x, high), tirx.Max(_like(x, low), x)))
+    if name == "sparse.clamp":
+        return Step(lambda x: clamp_of(x, call.attrs.low, call.attrs.high))
     if name == "nn.conv2d":
         factors = _channel_factors(graph, call, image)
         return None if factors is None else Step(_BINARY["multiply"], per_channel=factors)
     if name == "nn.leakyrelu":
         return Step(lambda x: _leaky(x, _like(x, call.attrs.alpha)))
     if name == "nn.prelu" and call.attrs.axis in (-1, var.ty.ndim - 1):
-        slopes = per_channel(graph, call.args[1], image.channels)
+        slopes = per_channel(graph, call.args[1], source, image.channels)
         return None if slopes is None else Step(_leaky, per_channel=slopes)
     return None
 
@@ -132,6 +131,7 @@ def _channel_factors(graph: Graph, call: relax.Call, image: Image) -> np.ndarray
     """The weights of a 1x1 depthwise convolution, as which converters write a lone batch norm."""
     attrs, weights = call.attrs, graph.constant(call.args[1])
     is_scaling = attrs.data_layout == "NHWC" and attrs.groups == image.channels
+    is_scaling = is_scaling and _ends_in(call.args[0], image.channels)
     keeps_pixels = not any(attrs.padding) and all(stride == 1 for stride in attrs.strides)
     if weights is None or weights.size != image.channels or not (is_scaling and keeps_pixels):
         return None
@@ -145,17 +145,21 @@ def _binary(
     other, ordered = (right, apply) if left.same_as(source) else (left, lambda a, b: apply(b, a))
     if other.same_as(source):
         return Step(lambda x: apply(x, x))
-    if (constant := per_channel(graph, other, image.channels)) is not None:
+    if (constant := per_channel(graph, other, source, image.channels)) is not None:
         return Step(ordered, per_channel=constant)
-    if not isinstance(other, relax.Var):
-        return None
+    tensor = _step_tensor(graph, other, source, image) if isinstance(other, relax.Var) else None
+    return Step(ordered, tensor=tensor) if tensor else None
+
+
+def _step_tensor(graph: Graph, other: Var, source: Var, image: Image) -> StepTensor | None:
     if same_extents(other, source):
-        widths = zero_padding(graph, other)
-        if widths and not any(widths[:-1]) and (narrow := image_of(graph.values[other].args[0])):
-            return Step(ordered, tensor=graph.values[other].args[0], tensor_image=narrow)
-        return Step(ordered, tensor=other, tensor_image=image)
-    gate = image_of(other)
-    is_gate = gate and image_of(source) and (gate.pixels, gate.channels) == (1, image.channels)
-    if gate and is_gate and provably_equal(gate.batch, image.batch):
-        return Step(ordered, tensor=other, tensor_image=gate)
-    return None
+        pad = constant_padding(graph, other)
+        adds_channels = pad and not any(pad.widths[:-1]) and pad.widths[-1] < image.channels
+        if pad and adds_channels and _ends_in(source, image.channels):
+            return StepTensor(pad.source, image.channels - pad.widths[-1], pad.fill)
+        return StepTensor(other, image.channels)
+    gate, own = image_of(other), image_of(source)
+    if not (gate and own and gate.pixels == 1 and gate.channels == own.channels == image.channels):
+        return None
+    is_same_batch = all(provably_equal(each.batch, image.batch) for each in (gate, own))
+    return StepTensor(other, image.channels, is_per_image=True) if is_same_batch else None

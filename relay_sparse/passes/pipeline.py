@@ -10,24 +10,22 @@ from tvm.relax import transform
 from tvm.relax.backend.cpu_generic import pipeline as stock
 from tvm.target import Target
 
-from ..backends.cpu.planner import lower_layers
-from ..backends.cpu.schedule import schedule as schedule_for_cpu
-from ..backends.cpu.skip_dense import skip_dense
+from ..backends.backend import Pass
+from ..backends.cpu import steps as cpu
 from ..backends.gpu import steps as gpu
 from ..backends.targets import TargetLike, resolve_target
 from ..ir.origins import KernelReport, LayerChoice, Origins
 from ..kernels.lowering import is_gpu, scheduling_after_fusion
-from ..runtime.threads import resolve_threads
+from ..runtime.threads import on_one_thread, resolve_threads
 from .expand_compounds import expand_compounds
 from .fold_constants import fold_constants
 from .order_bindings import order_bindings
+from .resize_last import resize_last
 from .split_static import split_static
 
 __all__ = ["KernelReport", "LayerChoice", "compile_module", "pipeline"]
 
 _OPAQUE_PATTERN = 8
-
-Step = Callable[[tvm.IRModule], tvm.IRModule]
 
 
 def pipeline(
@@ -69,9 +67,9 @@ def compile_module(
 
 def _steps(
     target: Target, threads: int | None, report: list[KernelReport] | None
-) -> dict[str, Step]:
+) -> dict[str, Pass]:
     origins = Origins()
-    finalize = gpu.finalize_passes if is_gpu(target) else stock.finalize_passes
+    backend = (gpu if is_gpu(target) else cpu).backend(target, resolve_threads(threads), origins)
 
     def write_report(mod: tvm.IRModule) -> tvm.IRModule:
         if report is not None:
@@ -85,7 +83,8 @@ def _steps(
         "remember_source": origins.remember_source,
         "expand_compounds": expand_compounds,
         "fold_constants": lambda mod: fold_constants(mod, _evaluate),
-        **(gpu.layer_steps(origins) if is_gpu(target) else _cpu_layers(origins, threads)),
+        "resize_last": lambda mod: resize_last(mod, origins),
+        **backend.layer_steps,
         "legalize": _sequence(
             relax.backend.DispatchSampling(),
             relax.backend.DispatchSortScan(),
@@ -100,17 +99,9 @@ def _steps(
         "fuse": _sequence(transform.FuseTIR(), transform.RewriteDataflowReshape()),
         "report": write_report,
         "drop_unused": transform.DeadCodeElimination(),
-        "schedule": _each_kernel(gpu.schedule if is_gpu(target) else schedule_for_cpu),
-        "plan_memory": _sequence(*stock.dataflow_lower_passes(target)[1:], *finalize(target)),
+        "schedule": _each_kernel(backend.schedule),
+        "plan_memory": _sequence(*stock.dataflow_lower_passes(target)[1:], *backend.finalize),
         **({} if is_gpu(target) else {"split_static": split_static}),
-    }
-
-
-def _cpu_layers(origins: Origins, threads: int | None) -> dict[str, Step]:
-    planned = resolve_threads(threads)
-    return {
-        "skip_dense": lambda mod: skip_dense(mod, origins),
-        "layers": lambda mod: lower_layers(mod, origins, planned),
     }
 
 
@@ -120,11 +111,11 @@ def _unfusable_if_it_takes_scalars(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return function.with_attr("op_pattern", _OPAQUE_PATTERN) if takes_scalars else function
 
 
-def _sequence(*passes: tvm.transform.Pass) -> Step:
+def _sequence(*passes: tvm.transform.Pass) -> Pass:
     return tvm.transform.Sequential(list(passes))
 
 
-def _each_kernel(schedule: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Step:
+def _each_kernel(schedule: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:
     return tirx.transform.prim_func_pass(
         lambda function, _mod, _context: schedule(function), opt_level=0, name="schedule"
     )
@@ -139,4 +130,6 @@ def _evaluate(mod: tvm.IRModule) -> list[tvm.runtime.Tensor]:
         for step in steps.values():
             mod = step(mod)
         executable = relax.build(mod, host, relax_pipeline=None)
-    return list(relax.VirtualMachine(executable, tvm.cpu(), memory_cfg="naive")["main"]())
+    # TVM's own pool would pin the caller, and leave a forked child waiting for its workers.
+    with on_one_thread():
+        return list(relax.VirtualMachine(executable, tvm.cpu(), memory_cfg="naive")["main"]())

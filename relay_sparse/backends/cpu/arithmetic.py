@@ -4,13 +4,15 @@ One kernel source serves all three kinds. A quantised value is stored less an or
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
 
+from ...kernels.builder import Array
 from ...kernels.scalars import Expr, lanes_of, round_up, splat, vector_dtype
-from ...layers.kinds import Layer
-from .isa import current_isa
+from ...layers.layer import Layer
+from .machine import Machine
 from .tiles import multiply_add
 
 _PAIR_MULTIPLY = {
@@ -20,8 +22,11 @@ _PAIR_MULTIPLY = {
 }
 
 
+@dataclass(frozen=True)
 class Arithmetic:
     """float32."""
+
+    machine: Machine
 
     pack = 1  # channels in a lane
     dtype = "float32"
@@ -37,6 +42,11 @@ class Arithmetic:
     def split(self, word: Expr) -> list[Expr]:
         return [word]
 
+    def word(self, parts: Array, number: Expr) -> Expr:
+        """Word `number` of an array of `part_dtype`."""
+        loaded = parts.load(number * self.pack, self.pack)
+        return loaded if self.pack == 1 else tirx.reinterpret(self.dtype, loaded)
+
     def words(self, weights: np.ndarray) -> np.ndarray:
         """Pack the last axis into lanes."""
         return weights
@@ -46,7 +56,7 @@ class Arithmetic:
 
     def stored_zero(self, layer: Layer) -> int:
         """What a real zero of the layer's input is stored as."""
-        zero_point = layer.quantization.input_zero_point if layer.quantization else 0
+        zero_point = layer.quantized.input_zero_point if layer.quantized else 0
         return zero_point - self.origin(zero_point)
 
     def zero(self, lanes: int) -> Expr:
@@ -68,7 +78,7 @@ class PairArithmetic(Arithmetic):
 
     def mac(self, total: Expr, activations: Expr, weights: Expr) -> Expr:
         lanes = lanes_of(total)
-        if not (current_isa().multiplies_pairs and lanes in _PAIR_MULTIPLY):
+        if not (self.machine.multiplies_pairs and lanes in _PAIR_MULTIPLY):
             (a0, a1), (b0, b1) = self.split(activations), self.split(weights)
             return total + a0 * b0 + a1 * b1
         # Where the CPU has VNNI, LLVM joins the multiply and the add into vpdpwssd.
@@ -123,10 +133,8 @@ class QuadArithmetic(Arithmetic):
         return -128
 
 
-FLOATS, PAIRS, QUADS = Arithmetic(), PairArithmetic(), QuadArithmetic()
-
-
-def arithmetic_of(layer: Layer) -> Arithmetic:
-    if layer.quantization is None:
-        return FLOATS
-    return QUADS if layer.quantization.is_int8 and current_isa().multiplies_quads else PAIRS
+def arithmetic_of(layer: Layer, machine: Machine) -> Arithmetic:
+    if layer.quantized is None:
+        return Arithmetic(machine)
+    is_bytes = layer.quantized.is_int8 and machine.multiplies_quads
+    return QuadArithmetic(machine) if is_bytes else PairArithmetic(machine)

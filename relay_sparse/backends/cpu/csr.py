@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import te, tirx
+from tvm.target import Target
 
 from ...kernels.builder import Array, Kernel, extern
 from ...kernels.csr import MALFORMED, Csr, Product, row_entries, rows_are_valid
 from ...kernels.scalars import Expr, as_index, ceil_div, item_bytes, shuffle, smaller, splat, static
-from .isa import current_isa
+from ..targets import resolve_target
+from .machine import Machine, machine_for
 from .tiles import sparse_row
 
 _STRIP_VECTORS = (8, 4, 2, 1)
@@ -21,6 +23,7 @@ _RUN_ENTRIES = 2048
 @dataclass(frozen=True)
 class _Operands:
     k: Kernel
+    machine: Machine
     matrix: Csr
     dense: Array
     bias: Array | None
@@ -78,7 +81,9 @@ def csr_product(
 def emit_product(
     k: Kernel, matrix: Csr, dense: Array, bias: Array | None, out: Array, form: Product
 ) -> None:
-    operands = _Operands(k, matrix, dense, bias, out, form)
+    # Plain TVM and tensor expressions pass no machine, only the target that is current, if any.
+    machine = machine_for(Target.current(allow_none=True) or resolve_target("llvm"))
+    operands = _Operands(k, machine, matrix, dense, bias, out, form)
     depth, columns = operands.depth, operands.columns
 
     def times_vector(first: Expr, stop: Expr) -> None:
@@ -165,7 +170,7 @@ def _unpacked(operands: _Operands, row: Expr, block_row: Expr, within: Expr) -> 
 def _by_strips(operands: _Operands, first: Expr, stop: Expr) -> None:
     """Cover the columns with the widest strips that fit, each packed to stay in cache."""
     k, columns = operands.k, operands.columns
-    lanes = current_isa().lanes * 4 // max(4, item_bytes(operands.dense.dtype))
+    lanes = operands.machine.lanes * 4 // max(4, item_bytes(operands.dense.dtype))
     vectors = ceil_div(columns, lanes)
     packed = k.scratch(
         [operands.depth, smaller(vectors, _STRIP_VECTORS[0]) * lanes], operands.dense.dtype

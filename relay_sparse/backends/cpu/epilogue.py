@@ -1,81 +1,64 @@
 """From a layer's sums to its results: bias, requantisation and the fused steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
 from ...kernels import qnn
-from ...kernels.builder import Array, Kernel
+from ...kernels.builder import Kernel
 from ...kernels.scalars import Expr, lanes_of, splat
-from ...layers.kinds import Kind, Layer, Step, Var
-from .arithmetic import arithmetic_of
-from .constants import Constants, Table
-
-# body(kernel, source, output, the tensors that steps read), all of them row-major
-RowBody = Callable[[Kernel, Array, Array, Mapping[Var, Array]], None]
-
-
-def row_operand(
-    layer: Layer, tensors: Mapping[Var, Array], pixel: Expr, channel: Expr, lanes: int
-) -> Callable[[Step], Expr]:
-    """Reads steps' row-major tensors; `pixel` counts through the whole batch."""
-
-    def operand(step: Step) -> Expr:
-        is_gate = layer.kind != Kind.MATMUL and step.tensor_image and step.tensor_image.pixels == 1
-        row = pixel // layer.output.pixels if is_gate else pixel
-        return tensors[step.tensor].load(row * layer.output.channels + channel, lanes)
-
-    return operand
+from ...layers.layer import Layer, StepTensor, Weighted
+from ..epilogue import apply_steps
+from .arithmetic import Arithmetic
+from .packing import Constants, Table
 
 
 class Epilogue:
     """Works on vectors across pixels of one channel, or, with `across_channels`, of one pixel."""
 
-    def __init__(self, layer: Layer, constants: Constants, across_channels: bool = False) -> None:
-        self._layer, self._arithmetic = layer, arithmetic_of(layer)
+    def __init__(
+        self,
+        layer: Layer,
+        arithmetic: Arithmetic,
+        constants: Constants,
+        across_channels: bool = False,
+    ) -> None:
+        self._layer, self._arithmetic = layer, arithmetic
         self._across_channels = across_channels
 
-        def table(values: np.ndarray | None) -> Table | None:
-            return None if values is None else constants.add(self._arithmetic.padded(values))
+        def table(values: np.ndarray) -> Table:
+            return constants.weights.add(arithmetic.padded(values))
 
-        bias = layer.bias
-        if zero := self._arithmetic.stored_zero(layer):
+        bias, scale = layer.bias, layer.quantized.scale if layer.quantized else None
+        if isinstance(layer, Weighted) and (zero := arithmetic.stored_zero(layer)):
             excess = zero * layer.weights.sum(axis=1, dtype=np.int32)
             bias = -excess if bias is None else bias - excess
-        self._bias = table(bias)
-        self._scale = table(layer.quantization.scale if layer.quantization else None)
-        self._per_channel = [table(step.per_channel) for step in layer.steps]
+        self._bias, self._scale = (None if x is None else table(x) for x in (bias, scale))
+        self._per_channel = {
+            number: table(step.per_channel)
+            for number, step in enumerate(layer.steps)
+            if step.per_channel is not None
+        }
 
     def _read(self, table: Table, channel: Expr, lanes: int) -> Expr:
         return table.load(channel, lanes) if self._across_channels else splat(table[channel], lanes)
 
     def initial(self, channel: Expr, lanes: int) -> Expr:
         """What a sum starts from."""
-        return (
-            self._arithmetic.zero(lanes)
-            if self._bias is None
-            else self._read(self._bias, channel, lanes)
-        )
+        if self._bias is None:
+            return self._arithmetic.zero(lanes)
+        return self._read(self._bias, channel, lanes)
 
     def finish(
-        self, k: Kernel, total: Expr, channel: Expr, operand: Callable[[Step], Expr]
+        self, k: Kernel, total: Expr, channel: Expr, element: Callable[[StepTensor], Expr]
     ) -> Expr:
-        """The result for `total`; `operand(step)` reads the matching part of a step's tensor."""
-        lanes, quantization, value = lanes_of(total), self._layer.quantization, total
-        if quantization and self._scale:
-            value = qnn.rescale(
-                total, self._read(self._scale, channel, lanes), *quantization.bounds
-            )
-            value += quantization.output_zero_point
-        for number, (step, table) in enumerate(
-            zip(self._layer.steps, self._per_channel, strict=True)
-        ):
-            # A step may use its input several times.
-            value = k.hold([value])[0] if number > 1 else k.let(value) if number else value
-            if table:
-                value = step.apply(value, self._read(table, channel, lanes))
-            else:
-                value = (
-                    step.apply(value) if step.tensor is None else step.apply(value, operand(step))
-                )
-        return value
+        """The result for `total`; `element` reads the matching part of a step's tensor."""
+        lanes, quantized = lanes_of(total), self._layer.quantized
+        if quantized and self._scale:
+            total = qnn.rescale(total, self._read(self._scale, channel, lanes), *quantized.bounds)
+            total += quantized.output_zero_point
+
+        def per_channel(number: int) -> Expr:
+            return self._read(self._per_channel[number], channel, lanes)
+
+        return apply_steps(k, self._layer, total, per_channel, element)

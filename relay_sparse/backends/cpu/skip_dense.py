@@ -4,21 +4,19 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ...ir.graph import Graph, Replacement, Var, dtype_name, rewrite
+from ...ir.graph import Graph, Replacement, Var, dtype_name, extents_of, rewrite
 from ...ir.origins import Origins
 from ...kernels.scalars import estimate, is_float, static
-from ...layers.epilogues import extents_of
 from ...ops.reduce import normalize_axes
 from ...ops.shapes import expect_shape
 from ...ops.sparse_to_dense import checked_arguments
 from . import entries
+from .machine import Machine
 
-# An entry costs about as much as this many elements of the dense tensor.
-_ELEMENTS_PER_ENTRY = 16
 _ASSUMED_ENTRIES = 256  # where their number is known only at run time
 
 
-def skip_dense(mod: tvm.IRModule, origins: Origins) -> tvm.IRModule:
+def skip_dense(mod: tvm.IRModule, origins: Origins, machine: Machine) -> tvm.IRModule:
     def plan(graph: Graph) -> dict[Var, Replacement]:
         replacements = {}
         for var in graph.values:
@@ -29,24 +27,29 @@ def skip_dense(mod: tvm.IRModule, origins: Origins) -> tvm.IRModule:
             if (
                 rule
                 and scatter is not None
-                and _is_mostly_default(scatter)
+                and _is_mostly_default(scatter, machine)
                 and (new := rule(graph, var, scatter))
             ):
                 replacements[var] = new
                 origins.choose(
-                    var, "entries", "its input comes from sparse_to_dense and is mostly the default"
+                    var,
+                    "entries",
+                    "entries",
+                    "its input comes from sparse_to_dense and is mostly the default",
                 )
         return replacements
 
     return rewrite(mod, plan)
 
 
-def _is_mostly_default(scatter: relax.Call) -> bool:
+def _is_mostly_default(scatter: relax.Call, machine: Machine) -> bool:
     shape, indices = extents_of(scatter), extents_of(scatter.args[0])
     if shape is None or indices is None:
         return False
     count = static(indices[0]) if indices else 1
-    return estimate(*shape) >= _ELEMENTS_PER_ENTRY * (_ASSUMED_ENTRIES if count is None else count)
+    return estimate(*shape) >= machine.costs.sparse_entry * (
+        _ASSUMED_ENTRIES if count is None else count
+    )
 
 
 def _product(graph: Graph, var: Var, scatter: relax.Call) -> Replacement | None:

@@ -18,13 +18,35 @@ def multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
     return a * b + total
 
 
+def maximum(total: Expr, value: Expr) -> Expr:
+    """NaN if either is. `Max` gives its second argument when they do not compare."""
+    return tirx.Select(tirx.isnan(value), value, tirx.Max(value, total))
+
+
+def blend(a: Expr, b: Expr, fraction: Expr) -> Expr:
+    return (b - a) * fraction + a
+
+
+def sparse_step(
+    k: Kernel,
+    totals: Sequence[Cell],
+    offset: Expr,
+    weight: Expr,
+    load: Callable[[Expr, int], Expr],
+    mac: MultiplyAdd = multiply_add,
+) -> None:
+    """totals[v] += weight * load(offset, v): one nonzero times its vectors of the dense side."""
+    offset, weight = k.let(offset), k.let(splat(weight, lanes_of(totals[0].value)))
+    for v, cell in enumerate(totals):
+        cell.value = mac(cell.value, load(offset, v), weight)
+
+
 def sparse_row(
     k: Kernel,
     totals: Sequence[Cell],
     span: Sequence[Expr],
     nonzero: Callable[[Expr], Sequence[tuple[Expr, Expr]]],
     load: Callable[[Expr, int], Expr],
-    mac: MultiplyAdd = multiply_add,
 ) -> None:
     """Add to `totals` each nonzero in `range(*span)` times its vectors of the dense side.
 
@@ -34,9 +56,7 @@ def sparse_row(
 
     def step(cells: Sequence[Cell], entry: Expr) -> None:
         for offset, weight in nonzero(entry):
-            offset, weight = k.let(offset, "offset"), k.let(splat(weight, lanes), "weight")
-            for v, cell in enumerate(cells):
-                cell.value = mac(cell.value, load(offset, v), weight)
+            sparse_step(k, cells, offset, weight, load)
 
     start, stop = map(k.let, span)
     copies = min(4, floor_power_of_two(_CHAINS // len(totals)))

@@ -20,7 +20,8 @@ from ...kernels.scalars import (
     smaller,
     unravel,
 )
-from ...layers.kinds import Kind, Layer
+from ...layers.layer import Weighted
+from ..epilogue import apply_steps, row_major_element
 from . import csr
 from .launch import WARP, DeviceKernel, Team, add_fields, load_lanes, store_lanes
 from .offload import extern
@@ -44,48 +45,45 @@ class LayerKernel:
     body: Callable[..., None]
 
 
-def per_channel_constants(layer: Layer) -> list[np.ndarray]:
+def per_channel_constants(layer: Weighted) -> list[np.ndarray]:
     values = [layer.bias, *(step.per_channel for step in layer.steps)]
     return [np.ascontiguousarray(value, np.float32) for value in values if value is not None]
 
 
 def compute(
-    layer: Layer, kernel: LayerKernel, shape: Sequence[Expr], tensors: Sequence[te.Tensor]
+    layer: Weighted, kernel: LayerKernel, shape: Sequence[Expr], tensors: Sequence[te.Tensor]
 ) -> te.Tensor:
     """`tensors` are the source, the weights, `per_channel_constants` and the layer's operands."""
     own = 1 + len(kernel.weights)
 
     def body(k: DeviceKernel, *arrays: Array) -> None:
         *extras, out = arrays[own:]
-        count = len(extras) - len(layer.operands)
+        count = len(extras) - len(layer.step_tensors)
         finish = _finisher(k, layer, extras[:count], extras[count:], out)
-        kernel.body(k, layer, finish, product(out.shape[:-1]), *arrays[:own])
+        kernel.body(k, layer, finish, out.size // layer.output.channels, *arrays[:own])
 
     return extern(kernel.name, tensors, [(shape, "float32")], body)[0]
 
 
 def _finisher(
-    k: DeviceKernel, layer: Layer, constants: Sequence[Array], operands: Sequence[Array], out: Array
+    k: DeviceKernel,
+    layer: Weighted,
+    constants: Sequence[Array],
+    operands: Sequence[Array],
+    out: Array,
 ) -> Finish:
     channels = layer.output.channels
 
+    remaining, tensors = iter(constants), dict(zip(layer.reads[1:], operands, strict=True))
+    bias = None if layer.bias is None else next(remaining)
+    per_channel = {
+        n: next(remaining) for n, step in enumerate(layer.steps) if step.per_channel is not None
+    }
+
     def apply(pixel: Expr, channel: Expr, total: Expr) -> Expr:
-        constant, operand = iter(constants), iter(operands)
-        value = total if layer.bias is None else total + next(constant)[channel]
-        for step in layer.steps:
-            others = [] if step.per_channel is None else [next(constant)[channel]]
-            if (image := step.tensor_image) is not None:
-                is_gate = image is not layer.output and estimate(image.pixels) == 1
-                place = pixel // layer.output.pixels if is_gate else pixel
-                element = next(operand)[place * image.channels + channel]
-                is_narrow = image.channels < channels
-                others = [
-                    tirx.if_then_else(channel < image.channels, element, 0.0)
-                    if is_narrow
-                    else element
-                ]
-            value = step.apply(*k.hold([value, *others]))
-        return value
+        value = total if bias is None else total + bias[channel]
+        element = row_major_element(layer, tensors, pixel, channel)
+        return apply_steps(k, layer, value, lambda n: per_channel[n][channel], element)
 
     def finish(pixel: Expr, channel: Expr, sums: Sequence[Expr]) -> None:
         lanes = len(sums)
@@ -101,7 +99,7 @@ def _finisher(
 
 
 def _window_load(
-    k: DeviceKernel, layer: Layer, source: Array, pixel: Expr, tap: Expr, group: Expr, lanes: int
+    k: DeviceKernel, layer: Weighted, source: Array, pixel: Expr, tap: Expr, group: Expr, lanes: int
 ) -> list[Expr]:
     """Channels `group * lanes` onward of what an output pixel sees at a tap; padding is zero."""
     window, before, after = layer.window, layer.input, layer.output
@@ -130,10 +128,10 @@ def _window_load(
     ]
 
 
-def dense(layer: Layer) -> LayerKernel:
+def dense(layer: Weighted) -> LayerKernel:
     padding = -len(layer.weights) % _LANES
     weights = np.ascontiguousarray(np.pad(layer.weights, [(0, padding), (0, 0)]).T)
-    return LayerKernel("matmul" if layer.kind == Kind.MATMUL else "conv", [weights], _dense)
+    return LayerKernel(layer.name, [weights], _dense)
 
 
 def dense_tile(pixels: int, groups: int, steps: int) -> tuple[int, int]:
@@ -149,7 +147,7 @@ def dense_tile(pixels: int, groups: int, steps: int) -> tuple[int, int]:
 
 
 def _dense(
-    k: DeviceKernel, layer: Layer, finish: Finish, pixels: Expr, source: Array, weights: Array
+    k: DeviceKernel, layer: Weighted, finish: Finish, pixels: Expr, source: Array, weights: Array
 ) -> None:
     """A thread sums four channels of a few pixels, over its share of the window."""
     depth = math.gcd(layer.input.channels, _LANES)
@@ -187,12 +185,12 @@ def _dense(
                 finish(first + offset, group * _LANES, [total.value for total in totals])
 
 
-def depthwise(layer: Layer) -> LayerKernel:
+def depthwise(layer: Weighted) -> LayerKernel:
     return LayerKernel("depthwise", [np.ascontiguousarray(layer.weights.T)], _depthwise)
 
 
 def _depthwise(
-    k: DeviceKernel, layer: Layer, finish: Finish, pixels: Expr, source: Array, weights: Array
+    k: DeviceKernel, layer: Weighted, finish: Finish, pixels: Expr, source: Array, weights: Array
 ) -> None:
     channels, taps = layer.output.channels, layer.window.taps
     multiplier = channels // layer.input.channels
@@ -209,7 +207,7 @@ def _depthwise(
         finish(pixel, group * lanes, [total.value for total in sums])
 
 
-def wants_channel_major(layer: Layer) -> bool:
+def wants_channel_major(layer: Weighted) -> bool:
     """Whether `sparse` takes its source from `channel_major`."""
     return estimate(layer.input.batch, layer.input.pixels) >= csr.WIDE
 
@@ -226,7 +224,7 @@ def channel_major(source: te.Tensor) -> te.Tensor:
     return extern("channel_major", [source], [(shape, "float32")], body)[0]
 
 
-def sparse(layer: Layer) -> LayerKernel:
+def sparse(layer: Weighted) -> LayerKernel:
     """For a pointwise layer."""
     matrix = scipy.sparse.csr_array(layer.weights)
     parts = [matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)]
@@ -234,7 +232,7 @@ def sparse(layer: Layer) -> LayerKernel:
 
 
 def _sparse(
-    k: DeviceKernel, layer: Layer, finish: Finish, pixels: Expr, source: Array, *parts: Array
+    k: DeviceKernel, layer: Weighted, finish: Finish, pixels: Expr, source: Array, *parts: Array
 ) -> None:
     matrix, depth = Csr(*parts), layer.input.channels
 

@@ -6,11 +6,11 @@ from tvm import relax, te
 from ...ir.graph import Graph, Replacement, Var, rewrite
 from ...ir.origins import Origins
 from ...kernels.scalars import estimate
-from ...layers.kinds import Kind, Layer
-from ...layers.matchers import find_layers
+from ...layers.find import find_layers
+from ...layers.layer import Weighted
+from ...layers.window import Depthwise
 from . import layers as kernels
 
-_KINDS = (Kind.CONV, Kind.MATMUL, Kind.DEPTHWISE)
 # Above this share of nonzero weights, the dense kernel is faster at any size.
 MAX_SPARSE_DENSITY = 0.2
 # A layer with fewer multiplications than this takes as long as its launch either way.
@@ -24,13 +24,13 @@ def lower_layers(mod: tvm.IRModule, origins: Origins) -> tvm.IRModule:
         return {
             layer.result: _replacement(layer, origins)
             for layer in find_layers(graph)
-            if layer.kind in _KINDS and layer.quantization is None
+            if isinstance(layer, Weighted) and layer.quantized is None
         }
 
     return rewrite(mod, plan)
 
 
-def _choose(layer: Layer) -> tuple[bool, str]:
+def _choose(layer: Weighted) -> tuple[bool, str]:
     """Whether to skip the zeros, and why."""
     weights = layer.weights.shape[0] * layer.weights.shape[1]
     products = weights * estimate(layer.output.batch, layer.output.pixels)
@@ -45,13 +45,14 @@ def _choose(layer: Layer) -> tuple[bool, str]:
     return True, f"at most {MAX_SPARSE_DENSITY:.0%} of the weights are nonzero"
 
 
-def _replacement(layer: Layer, origins: Origins) -> Replacement:
+def _replacement(layer: Weighted, origins: Origins) -> Replacement:
     is_sparse = False
-    if layer.kind == Kind.DEPTHWISE:
+    if isinstance(layer, Depthwise):
         kernel = kernels.depthwise(layer)
     else:
         is_sparse, reason = _choose(layer)
-        origins.choose(layer.anchor, "sparse" if is_sparse else "dense", reason, layer.density)
+        method = "sparse" if is_sparse else "dense"
+        origins.choose(layer.anchor, method, method, reason, density=layer.density)
         kernel = kernels.sparse(layer) if is_sparse else kernels.dense(layer)
 
     def compute(shape: list[tvm.ir.Expr], *tensors: te.Tensor) -> te.Tensor:
@@ -62,7 +63,7 @@ def _replacement(layer: Layer, origins: Origins) -> Replacement:
         if is_sparse and kernels.wants_channel_major(layer):
             source = builder.emit_te(kernels.channel_major, source)
         constants = map(relax.const, [*kernel.weights, *kernels.per_channel_constants(layer)])
-        tensors = [source, *constants, *layer.operands]
+        tensors = [source, *constants, *layer.reads[1:]]
         shape = list(layer.result.ty.shape.values)
         return builder.call_te(compute, shape, *tensors, primfunc_name_hint=kernel.name)
 

@@ -1,11 +1,15 @@
 import numpy as np
 import pytest
+import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tvm import relax
+from tvm import relax, tirx
 
 import relay_sparse as relay
+from relay_sparse.kernels.scalars import find_all
 from relay_sparse.ops import qnn
+from relay_sparse.ops.registry import constant_array
+from relay_sparse.passes.pipeline import pipeline
 from relay_sparse.runtime.host import host_features
 from tests import networks
 from tests.networks import Network, Value, activate, add, pad, pool
@@ -17,6 +21,10 @@ def kernel_names(library):
 
 def choices(library):
     return [layer for kernel in library.kernels for layer in kernel.layers]
+
+
+def rules(library):
+    return [choice.rule for choice in choices(library)]
 
 
 def pairs(low, high):
@@ -153,7 +161,7 @@ def test_few_pixels_and_many_channels(side, density):
 
 
 @settings(max_examples=6)
-@given(pairs(9, 40), st.integers(1, 5), pairs(8, 30), pairs(0, 2), st.integers(1, 2))
+@given(pairs(9, 40), st.sampled_from([1, 2, 3, 3, 6]), pairs(8, 30), pairs(0, 2), st.integers(1, 2))
 def test_tall_dense_windows_use_winograd(image, wide, channels, padding, batch):
     net = Network()
     x = net.conv(net.input((batch, image[0] + 8, image[1] + 5, 3)), channels[0])
@@ -289,3 +297,97 @@ def test_vnni_is_used_where_the_cpu_has_it():
     net = Network()
     library = net.build(networks.every_layer(net), "llvm -mcpu=cascadelake")
     assert "vpdpbusd" in library.executable.mod.imports[0].inspect_source("asm")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_quantized_shortcuts_that_broadcast_or_add_channels(dtype):
+    net = Network()
+    x = net.input((2, 9, 8, 5), dtype)
+    outputs = [
+        net.quantized_add(net.quantized_conv(x, (3, 9), 7), net.input((2, 1, 1, 7), dtype), 4)
+    ]
+    for fill in (0, 11):
+        shortcut = pad(x, [(0, 0)] * 3 + [(0, 3)], fill)
+        outputs.append(net.quantized_add(net.quantized_conv(x, (3, 9), 8), shortcut, 4))
+    pixel = net.quantized_conv(net.input((3, 1, 1, 6), dtype), (3, 9), 21)
+    outputs.append(net.quantized_add(pixel, net.input((3, 1, 1, 21), dtype), 4))
+    assert "qnn_add" not in "".join(kernel_names(net.check(*outputs)))
+
+
+@pytest.mark.parametrize("options", [{"strides": (9, 9)}, {"dilation": (2, 70)}])
+def test_a_pruned_convolution_too_wide_for_planes_runs_dense_and_says_why(options):
+    net = Network()
+    library = net.check(net.conv(net.input((2, 20, 150, 6)), 9, (3, 3), density=0.1, **options))
+    (choice,) = choices(library)
+    assert choice.rule == "dense_rows"
+    assert "stride, dilation or padding" in choice.reason
+
+
+def test_epilogues_cross_reshapes():
+    net = Network()
+    rows, other = net.input((12, 20)), net.input((1, 12, 4, 6))
+    heads = activate(add(networks.reshape(net.dense(rows, 24), (1, 12, 4, 6)), other), "tanh")
+    image = networks.reshape(net.dense(rows, 8), (1, 3, 4, 8))
+    gated = networks.multiply(net.bias(image), net.input((1, 1, 1, 8)))
+    boxes = networks.reshape(net.conv(net.input((1, 9, 9, 3)), 12, (3, 3)), (1, 243, 4))
+    library = net.check(heads, gated, activate(boxes, "sigmoid"))
+    assert set(kernel_names(library)) == {"dense", "to_planes", "conv", "from_planes"}
+    # This bias has as many entries as the layer has channels, but lies along another axis.
+    net.check(net.bias(networks.reshape(net.dense(rows, 6), (6, 12))))
+
+
+@settings(max_examples=6)
+@given(pairs(1, 12), pairs(1, 40), st.integers(1, 37), st.booleans())
+def test_a_row_major_image_is_resized_in_place(before, after, channels, has_steps):
+    net = Network()
+    out = networks.resize(net.input((2, *before, channels), open_batch=True), after, "half_pixel")
+    assert rules(net.check(net.prelu(out) if has_steps else out)) == ["resize_rows"]
+
+
+def test_many_small_images_are_unfolded_a_few_at_a_time():
+    net = Network()
+    x = net.input((300, 5, 6, 40), open_batch=True)
+    assert rules(net.check(add(net.conv(x, 40, (3, 3), density=0.1), x))) == ["sparse_planes"]
+
+
+@pytest.mark.parametrize("stride", [1, 2, 9])
+def test_a_large_convolution_allocates_no_more_than_its_input(stride):
+    x = relay.var("x", shape=(1, 1080, 1920, 64))
+    weights = relax.const(np.ones((8, 3, 3, 64), "float32"))
+    options = {"padding": 1, "data_layout": "NHWC", "kernel_layout": "OHWI"}
+    mod = tvm.IRModule.from_expr(
+        relay.Function([x], relax.op.nn.conv2d(x, weights, stride, **options))
+    )
+    lowered = pipeline("llvm", threads=2)(mod)
+    calls = find_all(lowered["main"], relax.Call)
+    sizes = [
+        int(c.args[0].values[0]) for c in calls if "alloc_storage" in getattr(c.op, "name", "")
+    ]
+    kernels = [
+        function for function in lowered.functions.values() if isinstance(function, tirx.PrimFunc)
+    ]
+    sizes += [4 * int(each.buffer.shape[0]) for each in find_all(kernels, tirx.AllocBuffer)]
+    assert 4 * 1080 * 1920 * 64 <= max(sizes) < 1.1 * 4 * 1080 * 1920 * 64
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(1, 70), (5, 70), (128, 70)], None),
+        ([(1, 4, 4, 9), (1, 64, 64, 9)], {"size": (5, 5)}),
+        ([(1, 16, 16, 9), (1, 40, 50, 9)], {"size": (3, 3)}),
+        ([(1, 32, 32, 40), (1, 96, 64, 40)], {"density": 0.2}),
+    ],
+)
+def test_a_layer_packs_the_same_weights_at_every_size(shapes, options):
+    packed = set()
+    for shape in shapes:
+        net = Network()
+        x, net.random = net.input(shape), np.random.default_rng(1)
+        out = net.dense(x, 100) if options is None else net.conv(x, 30, **options)
+        mod = pipeline("llvm", threads=1)(
+            tvm.IRModule.from_expr(relay.Function(net.params, out.expr))
+        )
+        arrays = [constant_array(each) for each in find_all(mod["main"], tvm.ir.GenericConst)]
+        packed.add(max((a.tobytes() for a in arrays if a is not None), key=len))
+    assert len(packed) == 1

@@ -1,6 +1,7 @@
 """One kernel for a block of layers: [1x1 convolution] -> window -> [1x1 convolution].
 
-A large block runs depth-first, a band of rows at a time, so that its inner tensors stay in cache.
+A band is a run of whole output rows. The block runs a band at a time through all of its layers, so
+that the tensors between them stay in cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,23 +9,24 @@ from dataclasses import dataclass, replace
 
 from ....kernels.builder import Kernel
 from ....kernels.scalars import Expr, ceil_div, larger, round_up, smaller
-from ....layers.kinds import Image, Kind, Layer
+from ....layers.layer import Image, Windowed
+from ....layers.product import Convolution
 from ..arithmetic import arithmetic_of
-from ..constants import Constants
-from ..isa import current_isa
+from ..machine import Machine
+from ..packing import Constants
 from .layout import (
     MARGIN,
     Destination,
     Planes,
+    Tensors,
     View,
     input_planes,
     output_planes,
     pitch_for,
     stacked_rows,
-    window_lanes,
 )
-from .plan import Body, Plan, Tensors, work_of
-from .window import Depthwise, Unfold
+from .plan import Body, Plan
+from .window import Sweep, Unfold
 
 # Fewer pixels than this in a band, and its weights are read again for too little work.
 _MIN_BAND_PIXELS = 64
@@ -34,42 +36,52 @@ _MIN_BAND_PIXELS = 64
 class Block:
     """A general convolution is both `window`, which unfolds it, and `project`."""
 
-    expand: Layer | None
-    window: Layer
-    project: Layer | None
+    expand: Convolution | None
+    window: Windowed
+    project: Convolution | None
 
     @property
-    def layers(self) -> Sequence[Layer]:
+    def layers(self) -> Sequence[Windowed]:
         return list(
             dict.fromkeys(layer for layer in (self.expand, self.window, self.project) if layer)
         )
 
     @property
-    def middle(self) -> Planes:
+    def unfolds(self) -> bool:
+        return self.window is self.project
+
+    def middle(self, machine: Machine) -> Planes:
         """What the window writes."""
-        if self.window.kind != Kind.CONV:
-            return output_planes(self.window)
-        arithmetic, out = arithmetic_of(self.window), self.window.output
+        if not self.unfolds:
+            return output_planes(self.window, machine)
+        arithmetic, out = arithmetic_of(self.window, machine), self.window.output
         channels = round_up(self.window.input.channels, arithmetic.pack) * self.window.window.taps
         return Planes.of(Image(out.batch, out.height, out.width, channels), arithmetic)
 
-    def band_rows(self, threads: int) -> int | None:
+    def band_rows(self, machine: Machine) -> int | None:
         """The rows in a band, or None where the layers had better run one by one."""
-        isa, layer, out = current_isa(), self.window, self.window.output
-        wide = input_planes(layer).count * layer.input.width * bool(self.expand)
-        narrow = self.middle.count * out.width * bool(self.project)
+        layer, out, costs, threads = self.window, self.window.output, machine.costs, machine.threads
+        # Words of scratch memory per row, before and after the window.
+        wide = input_planes(layer, machine).count * layer.input.width * bool(self.expand)
+        narrow = self.middle(machine).count * out.width * bool(self.project)
         batch = out.batch if isinstance(out.batch, int) else 1
 
         def cost(rows: int) -> float:
+            """Time, as a multiple of the block's bare arithmetic."""
             bands, pixels = batch * ceil_div(out.height, rows), rows * out.width
-            repeated = round_up(bands, threads) * round_up(pixels, isa.lanes) / (batch * out.pixels)
-            held = 4 * (wide * layer.window.span(0, rows) + narrow * rows) / isa.l2_bytes
-            short_tiles = 0.3 / rows * (layer.kind != Kind.CONV)
-            return repeated * (1 + short_tiles + 8 / pixels + 0.1 * held + 0.3 * max(held - 0.6, 0))
+            computed = round_up(bands, threads) * round_up(pixels, machine.lanes)
+            caches = 4 * (wide * layer.window.span(0, rows) + narrow * rows) / machine.l2_bytes
+            overhead = (
+                costs.band_weights / pixels
+                + (0 if self.unfolds else costs.band_halo / rows)
+                + costs.band_in_l2 * caches
+                + costs.band_past_l2 * max(caches - costs.l2_share, 0)
+            )
+            return computed / (batch * out.pixels) * (1 + overhead)
 
         # A row narrower than a vector is stored past its end, so only into a band's own planes.
-        is_narrow = out.width < window_lanes(out.width)
-        if is_narrow and (stacked_rows(out)[0] > 1 or not self.project or self.expand):
+        is_narrow = out.width < machine.lanes_for(out.width)
+        if is_narrow and (stacked_rows(out, machine)[0] > 1 or not self.project or self.expand):
             return None
         options = [
             rows
@@ -81,14 +93,18 @@ class Block:
 
 
 def banded_kernel(block: Block, rows: int, constants: Constants, plan: Plan) -> Body:
-    layer, image = block.window, block.window.output
+    layer, image, machine = block.window, block.window.output, plan.machine
     window = (
-        Unfold(layer, constants) if layer.kind == Kind.CONV else Depthwise(layer, constants, rows)
+        Unfold(layer, machine, constants)
+        if block.unfolds
+        else Sweep(layer, machine, constants, rows)
     )
     bands, pixels = ceil_div(image.height, rows), rows * image.width
-    middle = replace(block.middle, pitch=pitch_for(pixels + max(0, window.lanes - image.width)))
+    middle = replace(
+        block.middle(machine), pitch=pitch_for(pixels + max(0, window.lanes - image.width))
+    )
     expand = block.expand and _Expansion(block.expand, layer, rows, constants, plan)
-    project = block.project and plan.product(block.project, constants, pixels, middle.pitch)
+    project = block.project and plan.product(block.project, constants, pixels)
 
     def body(k: Kernel, source: View, out: View, tensors: Tensors) -> None:
         def run(first: Expr, stop: Expr) -> None:
@@ -123,7 +139,7 @@ def banded_kernel(block: Block, rows: int, constants: Constants, plan: Plan) -> 
                             top * image.width,
                         )
 
-        k.threaded(source.batch * bands, work_of(source.batch, *block.layers), run)
+        k.threaded(source.batch * bands, plan.work(source.batch, *block.layers), run)
 
     return body
 
@@ -137,14 +153,15 @@ class _Expansion:
     """
 
     def __init__(
-        self, layer: Layer, reader: Layer, rows: int, constants: Constants, plan: Plan
+        self, layer: Convolution, reader: Windowed, rows: int, constants: Constants, plan: Plan
     ) -> None:
         self.window, self.rows, self.image = reader.window, rows, layer.output
         live = self.window.span(0, rows) * self.image.width
-        self.product = plan.product(layer, constants, self.image.pixels, input_planes(layer).pitch)
+        self.product = plan.product(layer, constants, self.image.pixels)
         self.vectors = ceil_div(self.product.vectors, self.product.strips)
         self.planes = replace(
-            output_planes(layer), pitch=pitch_for(live + (self.vectors + 1) * self.product.lanes)
+            output_planes(layer, plan.machine),
+            pitch=pitch_for(live + (self.vectors + 1) * self.product.lanes),
         )
 
     def start(self, k: Kernel) -> Callable[[View, Destination, Expr, Expr], View]:

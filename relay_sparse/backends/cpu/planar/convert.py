@@ -15,7 +15,6 @@ from ....kernels.scalars import (
     splat,
     vector_dtype,
 )
-from ..isa import current_isa
 from ..tiles import transposed
 from .layout import View
 
@@ -90,7 +89,9 @@ def _walk(k: Kernel, view: View, square: Callable[..., None], single: Callable[.
     """Cover the tensor with squares to transpose, and the planes left over one word at a time."""
     planes, image = view.planes, view.planes.image
     whole = image.channels // planes.arithmetic.pack
-    side = floor_power_of_two(min(_MAX_SQUARE, current_isa().lanes, whole, image.pixels))
+    side = floor_power_of_two(
+        min(_MAX_SQUARE, planes.arithmetic.machine.lanes, whole, image.pixels)
+    )
     squared = whole if side >= 4 else 0
     run = min(_RUN_PIXELS if not squared else 4 * side, image.pixels)
     runs = ceil_div(image.pixels, run)

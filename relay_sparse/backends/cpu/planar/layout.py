@@ -1,25 +1,28 @@
-"""The channel-major layout: per image, a plane of pixels for each channel (or lane of channels)."""
+"""The channel-major layout: per image, a plane of pixels for each channel (or word of channels).
+
+| margin | plane 0: pixels, slack | plane 1: pixels, slack | ... | next image ... | margin |
+         |<------- pitch -------->|
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tvm import tirx
-
 from ....kernels.builder import Array, Kernel
 from ....kernels.scalars import Expr, ceil_div, lanes_of, smaller, splat
-from ....layers.kinds import Image, Layer, Step, Var
+from ....layers.layer import Image, Layer, StepTensor
+from ...epilogue import padded
 from ..arithmetic import Arithmetic, arithmetic_of
 from ..epilogue import Epilogue
-from ..isa import current_isa
+from ..machine import Machine
+from ..packing import LINE_WORDS
 
 # Unused words at both ends of a tensor, so that no vector read near an edge leaves it.
 MARGIN = 320
-_LINE_WORDS = 16
 
 
 def pitch_for(words: int) -> int:
     """An odd number of cache lines, so that one pixel's channels spread over all cache sets."""
-    return (ceil_div(words, _LINE_WORDS) | 1) * _LINE_WORDS
+    return (ceil_div(words, LINE_WORDS) | 1) * LINE_WORDS
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ class Planes:
     @staticmethod
     def of(image: Image, arithmetic: Arithmetic, zero_point: int = 0) -> "Planes":
         # Where rows are narrower than a vector, the last one is stored past the last pixel.
-        rows, lanes = stacked_rows(image)
+        rows, lanes = stacked_rows(image, arithmetic.machine)
         stacked = (ceil_div(image.height, rows) - 1) * rows * image.width + lanes
-        single = image.pixels - image.width + window_lanes(image.width)
+        single = image.pixels - image.width + arithmetic.machine.lanes_for(image.width)
         words = max(image.pixels, stacked, single)
         return Planes(image, arithmetic, pitch_for(words), arithmetic.origin(zero_point))
 
@@ -45,7 +48,7 @@ class Planes:
         """Whether the same words mean the same elements; rows may be cut differently."""
         return all(
             getattr(self, name) == getattr(other, name)
-            for name in ("arithmetic", "pitch", "count", "pixels")
+            for name in ("arithmetic", "pitch", "channels", "pixels")
         )
 
     @property
@@ -53,32 +56,35 @@ class Planes:
         return int(self.image.pixels)
 
     @property
+    def channels(self) -> int:
+        return self.image.channels
+
+    @property
+    def image_words(self) -> int:
+        return self.count * self.pitch
+
+    @property
     def count(self) -> int:
         return ceil_div(self.image.channels, self.arithmetic.pack)
 
     @property
     def size(self) -> Expr:
-        return self.image.batch * (self.count * self.pitch) + 2 * MARGIN
+        return self.image.batch * self.image_words + 2 * MARGIN
 
 
-def window_lanes(width: int) -> int:
-    """The vector length for walking rows of `width` pixels."""
-    return min(current_isa().lanes, max(4, 1 << (width - 1).bit_length()))
-
-
-def stacked_rows(image: Image) -> tuple[int, int]:
+def stacked_rows(image: Image, machine: Machine) -> tuple[int, int]:
     """How many whole rows one vector can hold, at least 1, and the length of that vector."""
-    rows = max(1, min(current_isa().lanes // image.width, image.height))
-    return rows, window_lanes(rows * image.width)
+    rows = max(1, min(machine.lanes // image.width, image.height))
+    return rows, machine.lanes_for(rows * image.width)
 
 
-def input_planes(layer: Layer) -> Planes:
-    zero_point = layer.quantization.input_zero_point if layer.quantization else 0
-    return Planes.of(layer.input, arithmetic_of(layer), zero_point)
+def input_planes(layer: Layer, machine: Machine) -> Planes:
+    zero_point = layer.quantized.input_zero_point if layer.quantized else 0
+    return Planes.of(layer.input, arithmetic_of(layer, machine), zero_point)
 
 
-def output_planes(layer: Layer) -> Planes:
-    return Planes.of(layer.output, arithmetic_of(layer), layer.result_zero_point)
+def output_planes(layer: Layer, machine: Machine) -> Planes:
+    return Planes.of(layer.output, arithmetic_of(layer, machine), layer.result_zero_point)
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,7 @@ class View:
         return self.planes.image.batch
 
     def of_image(self, number: Expr) -> "View":
-        return replace(self, base=self.base + number * (self.planes.count * self.planes.pitch))
+        return replace(self, base=self.base + number * self.planes.image_words)
 
     def load(self, plane: Expr, pixel: Expr, lanes: int = 1) -> Expr:
         return self.array.load(self.base + plane * self.planes.pitch + pixel, lanes)
@@ -103,13 +109,16 @@ class View:
         self.array[self.base + plane * self.planes.pitch + pixel] = value
 
 
+Tensors = Mapping[StepTensor, View | Array]  # An `Array` is NHWC with one pixel per image.
+
+
 @dataclass(frozen=True)
 class Destination:
     """Where a layer's results for one image go, and the tensors that its steps read."""
 
     view: View
     image_number: Expr
-    tensors: Mapping[Var, View | Array]  # an `Array` is NHWC with one pixel
+    tensors: Tensors
 
     def store(
         self, k: Kernel, epilogue: Epilogue, plane: Expr, pixel: Expr, totals: Sequence[Expr]
@@ -123,24 +132,21 @@ class Destination:
                 k,
                 total,
                 channel,
-                lambda step, part=part: self._operand(step, plane, part, pixel, lanes),  # type: ignore[misc]
+                lambda tensor, part=part: self._element(tensor, plane, part, pixel, lanes),  # type: ignore[misc]
             )
             results.append(value - planes.origin if planes.origin else value)
         self.view.store(plane, pixel, planes.arithmetic.join(results))
 
-    def _operand(self, step: Step, plane: Expr, part: int, pixel: Expr, lanes: int) -> Expr:
-        tensor, own = self.tensors[step.tensor], self.view.planes
-        if isinstance(tensor, Array):
-            return splat(tensor[self.image_number * own.count + plane], lanes)
-        planes = tensor.planes
-        is_narrower = planes.count < own.count
-        word = tensor.of_image(self.image_number).load(
-            smaller(plane, planes.count - 1) if is_narrower else plane, pixel, lanes
-        )
+    def _element(self, tensor: StepTensor, plane: Expr, part: int, pixel: Expr, lanes: int) -> Expr:
+        stored, own = self.tensors[tensor], self.view.planes
+        channel = plane * own.arithmetic.pack + part
+        if isinstance(stored, Array):
+            # The last word may have room for more channels than there are.
+            at = self.image_number * tensor.channels + smaller(channel, tensor.channels - 1)
+            return splat(stored[at].astype(own.arithmetic.dtype), lanes)
+        planes, is_padded = stored.planes, tensor.channels < own.image.channels
+        plane = smaller(plane, planes.count - 1) if is_padded else plane
+        word = stored.of_image(self.image_number).load(plane, pixel, lanes)
         value = planes.arithmetic.split(word)[part]
         value = value + planes.origin if planes.origin else value
-        return (
-            tirx.Select(plane < planes.count, value, planes.arithmetic.zero(lanes))
-            if is_narrower
-            else value
-        )
+        return padded(tensor, channel, value) if is_padded else value

@@ -8,20 +8,20 @@ import scipy.sparse
 
 from ....kernels.builder import Kernel
 from ....kernels.scalars import Expr, ceil_div, smaller
-from ....layers.kinds import Layer
+from ....layers.product import Convolution
 from ..arithmetic import arithmetic_of
-from ..constants import Constants
 from ..epilogue import Epilogue
-from ..isa import current_isa
+from ..machine import Machine
+from ..packing import Constants
 from ..tiles import dense_tile
 from .layout import Destination, View
 
 
-def weight_words(layer: Layer) -> np.ndarray | scipy.sparse.csr_array:
+def weight_words(layer: Convolution, machine: Machine) -> np.ndarray | scipy.sparse.csr_array:
     """A row per output channel, and a column per input plane and tap, in that order."""
     if layer.is_stored_sparse:
         return layer.weights
-    arithmetic, weights = arithmetic_of(layer), layer.weights
+    arithmetic, weights = arithmetic_of(layer, machine), layer.weights
     by_tap = arithmetic.words(weights.reshape(len(weights), layer.window.taps, -1))
     return arithmetic.padded(by_tap.transpose(0, 2, 1).reshape(len(weights), -1))
 
@@ -32,10 +32,12 @@ class Pointwise:
     tiles: int
     widest: int  # vectors in a strip
 
-    def __init__(self, layer: Layer, constants: Constants, pixels: int) -> None:
-        self.layer, self.arithmetic = layer, arithmetic_of(layer)
-        self.epilogue = Epilogue(layer, constants)
-        self.lanes = min(current_isa().lanes, max(4, 1 << (pixels - 1).bit_length()))
+    def __init__(
+        self, layer: Convolution, machine: Machine, constants: Constants, pixels: int
+    ) -> None:
+        self.layer, self.arithmetic = layer, arithmetic_of(layer, machine)
+        self.epilogue = Epilogue(layer, self.arithmetic, constants)
+        self.lanes = machine.lanes_for(pixels)
         self.vectors = ceil_div(pixels, self.lanes)
         self.planes = ceil_div(layer.output.channels, self.arithmetic.pack)
 
@@ -83,25 +85,37 @@ class Pointwise:
 
 
 class DensePointwise(Pointwise):
+    """The weights are packed in panels of a few output channels, whatever the image's size.
+
+    A tile is one panel, or several where a narrow strip leaves registers free.
+    """
+
     def __init__(
-        self, layer: Layer, constants: Constants, pixels: int, matrices: Sequence[np.ndarray]
+        self,
+        layer: Convolution,
+        machine: Machine,
+        constants: Constants,
+        pixels: int,
+        matrices: Sequence[np.ndarray],
     ) -> None:
-        super().__init__(layer, constants, pixels)
-        isa, pack = current_isa(), self.arithmetic.pack
-        rows, self.widest = isa.tiles[pack]
-        if self.vectors < self.widest:
-            rows = min(rows * self.widest // self.vectors, isa.registers // 2)
-        self.tiles = ceil_div(self.planes, rows // pack)
-        self.tile_planes = ceil_div(self.planes, self.tiles)
+        super().__init__(layer, machine, constants, pixels)
+        pack = self.arithmetic.pack
+        rows, self.widest = machine.planar_tiles[pack]
+        self.panels = ceil_div(self.planes, rows // pack)
+        self.panel_planes = ceil_div(self.planes, self.panels)
+        most = min(self.widest // self.vectors, ceil_div(machine.registers // 2, rows))
+        self.tiles = ceil_div(self.panels, max(most, 1))
+        self.tile_panels = ceil_div(self.panels, self.tiles)
+        self.tile_planes = self.tile_panels * self.panel_planes
         words = np.stack(matrices)
         self.depth = words.shape[-1]
-        firsts = (
-            np.minimum(np.arange(self.tiles) * self.tile_planes, self.planes - self.tile_planes)
-            * pack
-        )
-        self.weights = constants.add(
-            words[..., firsts[:, None] + np.arange(self.tile_planes * pack), :].swapaxes(-1, -2)
-        )
+        firsts = np.array([self._first_plane(panel) for panel in range(self.panels)]) * pack
+        channels = firsts[:, None] + np.arange(self.panel_planes * pack)
+        self.weights = constants.weights.add(words[..., channels, :].swapaxes(-1, -2))
+
+    def _first_plane(self, panel: Expr) -> Expr:
+        """The last panel overlaps the one before it."""
+        return smaller(panel * self.panel_planes, self.planes - self.panel_planes)
 
     def strip(
         self,
@@ -114,21 +128,23 @@ class DensePointwise(Pointwise):
         matrix: Expr = 0,
     ) -> None:
         pack, lanes = self.arithmetic.pack, self.lanes
-        rows = self.tile_planes * pack
+        rows = self.panel_planes * pack
         with k.loop(first, stop) as tile:
-            plane = k.let(smaller(tile * self.tile_planes, self.planes - self.tile_planes))
-            initial = [k.let(self.epilogue.initial(plane * pack + r, lanes)) for r in range(rows)]
+            panel = k.let(smaller(tile * self.tile_panels, self.panels - self.tile_panels))
+            firsts = [k.let(self._first_plane(panel + n)) for n in range(self.tile_panels)]
+            planes = [plane + p for plane in firsts for p in range(self.panel_planes)]
+            channels = [plane * pack + part for plane in planes for part in range(pack)]
+            initial = [k.let(self.epilogue.initial(channel, lanes)) for channel in channels]
             totals = [[k.cell(value) for _ in pixels] for value in initial]
-            dense_tile(
-                k,
-                totals,
-                self.depth,
-                lambda r, d: self.weights[
-                    ((matrix * self.tiles + tile) * self.depth + d) * rows + r
-                ],
-                lambda d, v: source.load(d, pixels[v], lanes),
-                self.arithmetic.mac,
-            )
-            for p, v in itertools.product(range(self.tile_planes), range(len(pixels))):
+
+            def weight(r: int, d: Expr) -> Expr:
+                own = matrix * self.panels + panel + r // rows
+                return self.weights[(own * self.depth + d) * rows + r % rows]
+
+            def vector(d: Expr, v: int) -> Expr:
+                return source.load(d, pixels[v], lanes)
+
+            dense_tile(k, totals, self.depth, weight, vector, self.arithmetic.mac)
+            for p, v in itertools.product(range(len(planes)), range(len(pixels))):
                 sums = [row[v].value for row in totals[p * pack : (p + 1) * pack]]
-                to.store(k, self.epilogue, plane + p, pixels[v], sums)
+                to.store(k, self.epilogue, planes[p], pixels[v], sums)

@@ -7,79 +7,91 @@ import numpy as np
 import scipy.sparse
 
 from ....kernels.builder import Kernel
-from ....kernels.scalars import Expr, as_index, ceil_div, round_up, splat
-from ....layers.kinds import Layer
-from ..constants import Constants
-from ..isa import current_isa
+from ....kernels.scalars import Expr, as_index, ceil_div, round_up
+from ....layers.product import Convolution
+from ..machine import Machine
+from ..packing import Constants
+from ..tiles import sparse_step
 from .layout import Destination, View
 from .pointwise import Pointwise
 
 _TILE_PLANES = 96
-_AHEAD = 512  # words of the stream
+_AHEAD = 512  # how many words of the stream are prefetched
 _SUMS = 12  # independent ones keep the multiply-add units busy
-# Costs in vector loads: of a load that misses L1, and of starting and ending a row.
-_MISS, _ROW = 0.55, 6
+# A weight times this vanishes in rounding when the weight itself is added next.
+_NEGLIGIBLE = np.float32(2**-48)
 
 
 class SparsePointwise(Pointwise):
     """The input planes are taken in blocks whose strips fit the L1 cache.
 
-    A few rows of about equal length advance together as a group. In the stream, a group is a
-    header that names its rows, then a step after another, each an (offset, weight) for every row.
+    A few rows of about equal length advance together as a group. For a group of rows a and b, the
+    stream holds a header, and then one (column, weight) of each row per step:
+
+        ~a 0 ~b 0 | column weight column weight | column weight column weight | ~c 0 ~d 0 | ...
     """
 
     def __init__(
         self,
-        layer: Layer,
+        layer: Convolution,
+        machine: Machine,
         constants: Constants,
         pixels: int,
         matrices: Sequence[np.ndarray | scipy.sparse.csr_array],
-        source_pitch: int,
-        sharers: int,
+        threads: int,
     ) -> None:
-        super().__init__(layer, constants, pixels)
+        super().__init__(layer, machine, constants, pixels)
         compressed, pack = [*map(scipy.sparse.csr_array, matrices)], self.arithmetic.pack
         self.rows, depth = compressed[0].shape
         self.widest, self.blocks = self._cheapest(compressed[0])
         narrowest = self.vectors // self.strips
-        roomy = (current_isa().registers - 3) // self.widest
+        roomy = (machine.registers - 3) // self.widest
         self.group = pack if pack > 1 else min(ceil_div(_SUMS, narrowest), roomy, 4)
-        wanted = round_up(ceil_div(self.planes, _TILE_PLANES), sharers) if sharers else 1
+        wanted = round_up(ceil_div(self.planes, _TILE_PLANES), threads) if threads else 1
         self.tiles = max(1, min(wanted, self.planes // 4))
 
         # Threads share tiles, so a row must be in the same tile in every block.
         tiles = np.array_split(np.arange(self.rows).reshape(-1, pack), self.tiles)
         edges = np.arange(self.blocks + 1) * depth // self.blocks
         parts = [
-            self._stream(block, rows, first, source_pitch)
+            self._stream(block, rows, first)
             for matrix in compressed
             for first, stop in itertools.pairwise(edges)
             for block in [matrix[:, first:stop].sorted_indices()]
             for rows in tiles
         ]
-        self.starts = constants.add(np.cumsum([0, *(part.size for part in parts)]))
-        self.stream = constants.add(np.concatenate([*parts, np.full(1, -1, np.int32)], axis=None))
+        self.starts = constants.weights.add(np.cumsum([0, *(part.size for part in parts)]))
+        self.stream = constants.weights.add(
+            np.concatenate([*parts, np.full(1, -1, np.int32)], axis=None)
+        )
 
     def _cheapest(self, matrix: scipy.sparse.csr_array) -> tuple[int, int]:
         """(vectors in a strip, blocks)"""
-        isa, (rows, depth) = current_isa(), matrix.shape
-        most = min(isa.sparse_vectors, isa.registers * 3 // 4 // self.arithmetic.pack, self.vectors)
+        machine, (rows, depth) = self.arithmetic.machine, matrix.shape
+        most = min(
+            machine.sparse_vectors, machine.registers * 3 // 4 // self.arithmetic.pack, self.vectors
+        )
 
         def missing(planes: float, vectors: int) -> float:
-            return max(0, 1 - isa.l1_bytes / (planes * vectors * self.lanes * 4))
+            return max(0, 1 - machine.l1_bytes / (planes * vectors * self.lanes * 4))
 
         def cost(plan: tuple[int, int]) -> float:
             (widest, blocks), strips = plan, ceil_div(self.vectors, plan[0])
-            loads = self.vectors * (1 + _MISS * missing(depth / blocks, widest)) + strips
+            loads = (
+                self.vectors * (1 + machine.costs.l1_miss * missing(depth / blocks, widest))
+                + strips
+            )
             carried = 2 * self.vectors * (blocks - 1) * (1 + missing(rows + depth / blocks, widest))
-            return matrix.nnz * loads + rows * (blocks * strips * _ROW + carried)
+            return matrix.nnz * loads + rows * (
+                blocks * strips * machine.costs.sparse_row + carried
+            )
 
         widths = {ceil_div(self.vectors, ceil_div(self.vectors, v)) for v in range(1, most + 1)}
-        fitting = ceil_div(depth * most * self.lanes * 4, isa.l1_bytes)
+        fitting = ceil_div(depth * most * self.lanes * 4, machine.l1_bytes)
         return min(itertools.product(sorted(widths), range(1, fitting + 1)), key=cost)
 
     def _stream(
-        self, block: scipy.sparse.csr_array, rows: np.ndarray, first_column: int, pitch: int
+        self, block: scipy.sparse.csr_array, rows: np.ndarray, first_column: int
     ) -> np.ndarray:
         """The groups of one tile and block; `rows` has a line for each plane."""
         lengths = np.diff(block.indptr)
@@ -93,14 +105,11 @@ class SparsePointwise(Pointwise):
         at = np.delete(np.arange(len(stream)), headers)
         step, own = (at - headers[owner] - 1)[:, None], lengths[groups][owner]
         entry = np.maximum(block.indptr[groups][owner] + np.minimum(step, own - 1), 0)
+        # A short row repeats its last column, and gives the real weight at the group's last step.
         weights = block.data[entry]
-        if self.arithmetic.pack > 1:
-            weights = weights * (step < own)
-        else:
-            # A short row spreads its last weight, as a zero would turn an infinity into NaN.
-            pieces = np.where(step < own - 1, 1, steps[owner, None] - own + 1)
-            weights = weights / pieces.astype(np.float32)
-        stream[at, :, 0] = (block.indices[entry].astype(np.int64) + first_column) * pitch
+        is_filler = (step >= own - 1) & ((step < steps[owner, None] - 1) | (own == 0))
+        weights = np.where(is_filler, _filler(weights), weights)
+        stream[at, :, 0] = block.indices[entry] + first_column
         stream[at, :, 1] = weights.view(np.int32)
         return stream
 
@@ -138,13 +147,15 @@ class SparsePointwise(Pointwise):
             with k.repeat_while(self.stream[at.value] >= 0):
                 self.stream.prefetch(at.value + _AHEAD)
                 for r, cells in enumerate(totals):
-                    offset = k.let(as_index(self.stream[at.value + 2 * r]))
-                    weight = k.let(
-                        splat(self.stream.load(at.value + 2 * r + 1, dtype=dtype), lanes)
+                    column = as_index(self.stream[at.value + 2 * r])
+                    sparse_step(
+                        k,
+                        cells,
+                        column * source.planes.pitch,
+                        self.stream.load(at.value + 2 * r + 1, dtype=dtype),
+                        lambda offset, v: source.load(0, pixels[v] + offset, lanes),
+                        self.arithmetic.mac,
                     )
-                    for cell, pixel in zip(cells, pixels, strict=True):
-                        vector = source.load(0, pixel + offset, lanes)
-                        cell.value = self.arithmetic.mac(cell.value, vector, weight)
                 at.value += 2 * self.group
 
             def finish() -> None:
@@ -166,3 +177,13 @@ class SparsePointwise(Pointwise):
             end = k.let(as_index(self.starts[tile + stop]))
             with k.repeat_while(at.value < end):
                 group(block)
+
+
+def _filler(weights: np.ndarray) -> np.ndarray:
+    """Weights that add nothing. A float zero would turn an infinite input into NaN."""
+    if weights.dtype.kind != "f":
+        return np.zeros_like(weights)
+    smallest = np.finfo(np.float32).smallest_subnormal
+    return np.copysign(np.maximum(np.abs(weights) * _NEGLIGIBLE, smallest), weights) * (
+        weights != 0
+    )

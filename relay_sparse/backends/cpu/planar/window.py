@@ -3,6 +3,7 @@
 Padding is never stored. Lanes and rows that fall outside the image are masked as they are read.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -21,12 +22,17 @@ from ....kernels.scalars import (
     static,
     vector_dtype,
 )
-from ....layers.kinds import Kind, Layer
+from ....layers.layer import Windowed
+from ....layers.window import Depthwise, MaxPool
 from ..arithmetic import arithmetic_of
-from ..constants import Constants
 from ..epilogue import Epilogue
-from ..isa import current_isa
-from .layout import MARGIN, Destination, View, stacked_rows, window_lanes
+from ..machine import Machine
+from ..packing import Constants
+from ..rows.window import refusal as row_refusal
+from ..site import Site
+from ..tiles import maximum
+from .layout import MARGIN, Destination, Tensors, View, stacked_rows
+from .plan import Body, Plan, Planar, column_as_row, rows_are_fuller
 
 _MAX_TILE_PRODUCTS = 400  # bounds the code of one tile
 _MAX_TAPS = 128
@@ -34,28 +40,73 @@ _MAX_STACKED_ROWS = 32
 _NEGATIVE_INFINITY_BITS = -0x800000
 
 
-def fits(layer: Layer) -> bool:
-    """Whether the window's reads stay within a tensor's margin, and its code stays small."""
+def lower(layer: Depthwise | MaxPool, site: Site) -> Planar | str:
+    machine, turned = site.machine, column_as_row(layer)
+    if not site.follows_planes:
+        if rows_are_fuller(layer, machine) and not row_refusal(layer, machine):
+            return "it has too few pixels to fill vectors"
+        if isinstance(layer, MaxPool):
+            return "its input is row-major"
+    if layer.quantized and layer.output.channels != layer.input.channels:
+        return "a word of quantised channels cannot be multiplied in depth"
+    if layer.window.taps > _MAX_TAPS:
+        return f"its window has more than {_MAX_TAPS} taps"
+
+    def write(constants: Constants, _plan: Plan) -> Body:
+        return functools.partial(
+            each_plane, Sweep(turned, machine, constants, turned.output.height)
+        )
+
+    return refusal(turned, machine) or Planar(layer=turned, write=write)
+
+
+def refusal(layer: Windowed, machine: Machine) -> str | None:
+    """Why a vector of the layer's windows might read past a tensor's margin."""
     window = layer.window
-    reach = window.span(1, 2 * current_isa().lanes) + window.strides[1] + max(window.padding)
+    reach = window.span(1, 2 * machine.lanes) + window.strides[1] + max(window.padding)
     return (
-        reach <= MARGIN // 2
-        and window.strides[1] <= 8
-        and (layer.kind == Kind.CONV or window.taps <= _MAX_TAPS)
+        "its stride, dilation or padding is too large"
+        if reach > MARGIN // 2 or window.strides[1] > 8
+        else None
     )
+
+
+def each_plane(
+    window: "Sweep | Unfold", k: Kernel, source: View, out: View, tensors: Tensors
+) -> None:
+    """Threads take whole planes."""
+    layer = window.layer
+
+    def plane(number: Expr) -> None:
+        image = k.let(number // window.planes)
+        to = Destination(out.of_image(image), image, tensors)
+        own = k.let(number % window.planes)
+        window.rows(k, source.of_image(image), to, own, 0, layer.output.height)
+
+    tasks = source.batch * window.planes
+    k.each(tasks, tasks * layer.output.pixels * layer.window.taps * 4, plane)
 
 
 class Reader:
     """Reads a window's taps for one vector of output pixels."""
 
     def __init__(
-        self, layer: Layer, constants: Constants, natural_order: bool, may_stack: bool = False
+        self,
+        layer: Windowed,
+        machine: Machine,
+        constants: Constants,
+        natural_order: bool,
+        may_stack: bool = False,
     ) -> None:
-        self.layer, self.window, self.arithmetic = layer, layer.window, arithmetic_of(layer)
+        self.layer, self.window, self.arithmetic = (
+            layer,
+            layer.window,
+            arithmetic_of(layer, machine),
+        )
         window, width = self.window, layer.output.width
-        self.stack, lanes = 1, window_lanes(width)
+        self.stack, lanes = 1, machine.lanes_for(width)
         if may_stack and window.strides == (1, 1) and width == layer.input.width:
-            self.stack, lanes = stacked_rows(layer.output)  # narrow rows share a vector
+            self.stack, lanes = stacked_rows(layer.output, machine)  # narrow rows share a vector
         self.lanes, self.column_tiles = lanes, ceil_div(width, lanes)
         self._padding_word = int(np.full(4, self.arithmetic.stored_zero(layer), "u1").view("i4")[0])
         # AVX2 picks every second float cheaply only within each half of a vector, so sums are kept
@@ -73,22 +124,21 @@ class Reader:
         )
         inside = (columns >= 0) & (columns < layer.input.width)
         self._is_masked = ~(inside | (outputs >= width)).all(axis=(0, 2))
-        self._column_masks = constants.add(-inside.astype(np.int32))
+        self._column_masks = constants.tables.add(-inside.astype(np.int32))
         rows = np.arange(window.span(0, layer.output.height)) - window.padding[0]
         if self.stack > 1:
             rows = rows[:, None] + np.minimum(np.arange(lanes) // width, self.stack - 1)
         self._rows_inside = (rows >= 0) & (rows < layer.input.height)
-        self._row_masks = constants.add(-self._rows_inside.astype(np.int32))
+        self._row_masks = constants.tables.add(-self._rows_inside.astype(np.int32))
 
     def left(self, k: Kernel, tile: Expr) -> Expr:
         """The first output column of a tile; the last tile overlaps the one before it."""
         return k.let(smaller(tile * self.lanes, max(self.layer.output.width - self.lanes, 0)))
 
-    def column_mask(self, k: Kernel, tile: Expr, tap: int) -> Expr:
-        position = (tile * self.window.size[1] + tap) * self.lanes
-        return (
-            k.let(self._column_masks.load(position, self.lanes)) if self._is_masked[tap] else None
-        )
+    def column_mask(self, k: Kernel, tile: Expr, tap: Expr) -> Expr:
+        position, known = (tile * self.window.size[1] + tap) * self.lanes, static(tap)
+        is_masked = self._is_masked.any() if known is None else self._is_masked[known]
+        return k.let(self._column_masks.load(position, self.lanes)) if is_masked else None
 
     def row(self, padded_row: Expr, may_be_outside: bool) -> tuple[Expr, Expr]:
         """A row that is safe to read, and its mask if it needs one."""
@@ -108,21 +158,20 @@ class Reader:
         return known is not None and not (self._padding_word or self._rows_inside[known].any())
 
     def taps(
-        self, k: Kernel, source: View, plane: Expr, row: Expr, left: Expr, taps: Sequence[int]
+        self, k: Kernel, source: View, plane: Expr, row: Expr, left: Expr, first: Expr, count: int
     ) -> list[Expr]:
-        """The vectors for neighbouring `taps` of one row, which share their loads."""
+        """The vectors for `count` neighbouring taps of one row, which share their loads."""
         window, stride = self.window, self.window.strides[1]
-        column = left * stride + taps[0] * window.dilation[1] - window.padding[1]
+        column = left * stride + first * window.dilation[1] - window.padding[1]
         run = k.let(source.load(plane, row * self.layer.input.width + column, self.lanes * stride))
         if stride == 1:
             return [run]
         return [
-            shuffle([run], [lane * stride + shift for lane in self.order])
-            for shift in range(len(taps))
+            shuffle([run], [lane * stride + shift for lane in self.order]) for shift in range(count)
         ]
 
     def masked(self, value: Expr, masks: Sequence[Expr]) -> Expr:
-        is_pool = self.layer.kind == Kind.MAX_POOL
+        is_pool = isinstance(self.layer, MaxPool)
         fill_bits = _NEGATIVE_INFINITY_BITS if is_pool else self._padding_word
         masks = [mask for mask in masks if mask is not None]
         if not masks:
@@ -137,26 +186,33 @@ class Reader:
             yield list(range(first, min(first + size, self.window.size[1])))
 
 
-class Depthwise(Reader):
-    """A tile is several rows of one vector, so that each loaded row feeds several sums."""
+class Sweep(Reader):
+    """Depthwise convolution or max pooling.
 
-    def __init__(self, layer: Layer, constants: Constants, rows: int) -> None:
+    A tile is several rows of one vector, so that each loaded row feeds several sums.
+    """
+
+    def __init__(self, layer: Windowed, machine: Machine, constants: Constants, rows: int) -> None:
         """`rows` are computed at a time."""
         # Stacked rows are written out one by one, from the top of the image.
         may_stack = rows == layer.output.height <= _MAX_STACKED_ROWS
-        super().__init__(layer, constants, natural_order=False, may_stack=may_stack)
-        self.epilogue = Epilogue(layer, constants)
+        super().__init__(layer, machine, constants, natural_order=False, may_stack=may_stack)
+        self.epilogue = Epilogue(layer, self.arithmetic, constants)
         self.planes = ceil_div(layer.output.channels, self.arithmetic.pack)
-        self.is_pool = layer.kind == Kind.MAX_POOL
-        if not self.is_pool:
+        self.is_pool = isinstance(layer, MaxPool)
+        if isinstance(layer, Depthwise):
             # Each channel of a lane gets a word that is zero for the other channels.
             pack = self.arithmetic.pack
             weights = self.arithmetic.padded(layer.weights).reshape(self.planes, pack, -1, 1)
             selector = np.eye(pack, dtype=weights.dtype)[:, None, :]
-            self.weights = constants.add(self.arithmetic.words(weights * selector))
+            self.weights = constants.weights.add(self.arithmetic.words(weights * selector))
 
     def _tile_vectors(self, vectors: int, group: int) -> int:
-        pack, tall, registers = self.arithmetic.pack, self.window.size[0], current_isa().registers
+        pack, tall, registers = (
+            self.arithmetic.pack,
+            self.window.size[0],
+            self.arithmetic.machine.registers,
+        )
         spare = registers - (0 if self.is_pool else min(tall, 5) * group * pack) - 2
         limits = (
             registers // 2,
@@ -221,13 +277,13 @@ class Depthwise(Reader):
                 if self.adds_nothing(padded_row):
                     continue
                 row, row_mask = self.row(padded_row, offset not in always_inside)
-                vectors = self.taps(k, source, source_plane, row, left, taps)
+                vectors = self.taps(k, source, source_plane, row, left, taps[0], len(taps))
                 for dx, vector, mask in zip(taps, vectors, column_masks, strict=True):
                     value = k.let(self.masked(vector, [mask, row_mask]))
                     for (y, dy), part in itertools.product(uses, range(pack)):
                         total = totals[y][part]
                         total.value = (
-                            tirx.Max(value, total.value)
+                            maximum(total.value, value)
                             if self.is_pool
                             else self.arithmetic.mac(total.value, value, weights[part, dy, dx])
                         )
@@ -253,8 +309,8 @@ class Depthwise(Reader):
 class Unfold(Reader):
     """Copy each tap of a window to a plane of its own; a 1x1 product does the rest."""
 
-    def __init__(self, layer: Layer, constants: Constants) -> None:
-        super().__init__(layer, constants, natural_order=True)
+    def __init__(self, layer: Windowed, machine: Machine, constants: Constants) -> None:
+        super().__init__(layer, machine, constants, natural_order=True)
         self.planes = ceil_div(layer.input.channels, self.arithmetic.pack)
 
     def rows(
@@ -269,7 +325,9 @@ class Unfold(Reader):
                 left = self.left(k, tile)
                 for taps in self.tap_groups(window.strides[1] if window.dilation[1] == 1 else 1):
                     for dx, vector in zip(
-                        taps, self.taps(k, source, plane, row, left, taps), strict=True
+                        taps,
+                        self.taps(k, source, plane, row, left, taps[0], len(taps)),
+                        strict=True,
                     ):
                         value = self.masked(vector, [self.column_mask(k, tile, dx), row_mask])
                         target = (plane * window.size[0] + dy) * window.size[1] + dx

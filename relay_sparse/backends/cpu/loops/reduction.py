@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import tvm
 from tvm import tirx
 
-from ...kernels.builder import Cell, Kernel
-from ...kernels.scalars import (
+from ....kernels.builder import Cell, Kernel
+from ....kernels.scalars import (
     INDEX,
     Expr,
     as_index,
@@ -33,10 +33,10 @@ from ...kernels.scalars import (
     stride_along,
     substitute,
 )
-from ...kernels.stages import Axis, Stage
+from ....kernels.stages import Axis, Stage
+from ..machine import Machine
+from ..tiles import transposed
 from .elementwise import Binding, each_tile
-from .isa import current_isa
-from .tiles import transposed
 from .vectors import along, lanewise
 
 Fields = Sequence[Expr]
@@ -57,18 +57,18 @@ _COLUMN_TILE = 2048
 _MAX_PARTS = 64
 
 
-def emit_reduction(k: Kernel, stage: Stage) -> None:
+def emit_reduction(k: Kernel, machine: Machine, stage: Stage) -> None:
     if not stage.spatial:
         stage = dataclasses.replace(stage, spatial=[Axis(tirx.Var("i", INDEX), 1)])
     contiguous = _is_contiguous(stage)
     emit = _along_lanes if contiguous else _across_outputs
     longest = max(stage.reduce, key=lambda axis: estimate(axis.extent))
     chunk = _chunk(stage, longest, contiguous)
-    if chunk is None and contiguous and _suits_transposing(stage):
-        _transposing(k, stage)
+    if chunk is None and contiguous and _suits_transposing(stage, machine):
+        _transposing(k, machine, stage)
         return
     if chunk is None:
-        emit(k, stage, {}, stage.reducer.advance)  # type: ignore[union-attr]
+        emit(k, machine, stage, {}, stage.reducer.advance)  # type: ignore[union-attr]
         return
 
     # Parts go outermost, so that threads share them and the last axis stays as it was.
@@ -79,10 +79,10 @@ def emit_reduction(k: Kernel, stage: Stage) -> None:
     partials = [k.scratch(shape, dtype_of(value), "partial") for value in stage.values]
     first = dataclasses.replace(stage, outputs=partials, spatial=spatial)
     covered = (part.var * chunk, smaller(part.var * chunk + chunk, longest.extent))
-    emit(k, first, {longest.var: covered}, stage.reducer.advance)  # type: ignore[union-attr]
+    emit(k, machine, first, {longest.var: covered}, stage.reducer.advance)  # type: ignore[union-attr]
     merge = dataclasses.replace(stage, values=[p[first.position] for p in partials], reduce=[part])
     emit = _along_lanes if _is_contiguous(merge) else _across_outputs
-    emit(k, merge, {}, stage.reducer.combine)  # type: ignore[union-attr]
+    emit(k, machine, merge, {}, stage.reducer.combine)  # type: ignore[union-attr]
 
 
 def _is_contiguous(stage: Stage) -> bool:
@@ -156,14 +156,16 @@ class _Accumulator:
             cell.value = after if mask is None else tirx.Select(mask, after, before)
 
 
-def _lanes(stage: Stage, axis: Axis) -> int:
+def _lanes(machine: Machine, stage: Stage, axis: Axis) -> int:
     widest = max(item_bytes(dtype_of(value)) for value in stage.values)
-    return min(current_isa().lanes * 4 // widest, floor_power_of_two(estimate(axis.extent)))
+    return min(machine.lanes * 4 // widest, floor_power_of_two(estimate(axis.extent)))
 
 
-def _along_lanes(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[..., Fields]) -> None:
+def _along_lanes(
+    k: Kernel, machine: Machine, stage: Stage, ranges: Ranges, step: Callable[..., Fields]
+) -> None:
     inner, last = stage.reduce[-1], stage.spatial[-1]
-    lanes = _lanes(stage, inner)
+    lanes = _lanes(machine, stage, inner)
     is_short = estimate(*(axis.extent for axis in stage.reduce)) <= _SHORT_ROW_VECTORS * lanes
     # Short rows go in groups, which share the shuffles that fold a vector to a scalar.
     rows = (
@@ -204,18 +206,18 @@ def _along_lanes(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[..., Fi
     each_tile(k, stage.spatial, rows, _work(stage, ranges), task)
 
 
-def _suits_transposing(stage: Stage) -> bool:
+def _suits_transposing(stage: Stage, machine: Machine) -> bool:
     """Folding the lanes of several fields costs more than turning a few squares."""
     length, rows = static(stage.reduce[0].extent), static(stage.spatial[-1].extent) or 0
     is_short = len(stage.reduce) == 1 and length is not None and length <= _TRANSPOSED_LENGTH
-    return is_short and len(stage.values) > 1 and rows >= current_isa().lanes
+    return is_short and len(stage.values) > 1 and rows >= machine.lanes
 
 
-def _transposing(k: Kernel, stage: Stage) -> None:
+def _transposing(k: Kernel, machine: Machine, stage: Stage) -> None:
     """Each lane reduces one short row, whose elements come from transposed squares."""
     (inner,), last, reducer = stage.reduce, stage.spatial[-1], stage.reducer
     assert reducer is not None
-    lanes, length = min(current_isa().lanes, floor_power_of_two(inner.extent)), inner.extent
+    lanes, length = min(machine.lanes, floor_power_of_two(inner.extent)), inner.extent
 
     def columns(value: Expr, binding: Binding, top: Expr, left: int) -> list[Expr]:
         """`value` down the rows, for each step of a square."""
@@ -337,7 +339,9 @@ def _fold_lanes(k: Kernel, stage: Stage, rows: Sequence[Fields], lanes: int) -> 
     return rows[0]
 
 
-def _across_outputs(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[..., Fields]) -> None:
+def _across_outputs(
+    k: Kernel, machine: Machine, stage: Stage, ranges: Ranges, step: Callable[..., Fields]
+) -> None:
     """Take several rows per pass. A few columns accumulate in registers; more do in the output,
     where LLVM vectorises the loop over them."""
     inner, last = stage.reduce[-1], stage.spatial[-1]
@@ -398,7 +402,7 @@ def _across_outputs(k: Kernel, stage: Stage, ranges: Ranges, step: Callable[...,
             for output, field in zip(stage.outputs, total.fields, strict=True):
                 output[substitute(stage.position, binding | column)] = field
 
-    lanes = _lanes(stage, last)
+    lanes = _lanes(machine, stage, last)
     is_held = (
         4 <= lanes <= (static(last.extent) or 0) <= _HELD_VECTORS * lanes
         and "bool" not in map(dtype_of, stage.values)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tvm
 from tvm import tirx
 
-from ...kernels.scalars import (
+from ....kernels.scalars import (
     Expr,
     dtype_of,
     find_all,

@@ -1,41 +1,53 @@
 """Depthwise convolution and max pooling on small NHWC images, where vectors run over channels."""
 
+import functools
 import math
 from collections.abc import Mapping
 
 import numpy as np
 from tvm import tirx
 
-from ...kernels.builder import Array, Cell, Kernel
-from ...kernels.scalars import Expr, ceil_div, smaller, splat
-from ...layers.kinds import Kind, Layer, Var
-from .constants import Constants
-from .epilogue import Epilogue, RowBody, row_operand
-from .isa import current_isa
-from .tiles import multiply_add
+from ....ir.graph import Var
+from ....kernels.builder import Array, Cell, Kernel
+from ....kernels.scalars import Expr, ceil_div, smaller, splat
+from ....layers.window import Depthwise, MaxPool
+from ...epilogue import row_major_element
+from ...rules import Lowering
+from ..arithmetic import Arithmetic
+from ..epilogue import Epilogue
+from ..machine import Machine
+from ..packing import Constants
+from ..site import Site
+from ..tiles import maximum, multiply_add
+from . import calls
 
 _MAX_ROW_PRODUCTS = 128  # bounds the code, which is written out for a whole row of pixels
 
 
-def fits(layer: Layer) -> bool:
-    return (
-        layer.quantization is None
-        and layer.input.channels == layer.output.channels >= current_isa().lanes
-        and layer.output.width * layer.window.size[1] <= _MAX_ROW_PRODUCTS
-    )
+def lower(layer: Depthwise | MaxPool, site: Site) -> Lowering | str:
+    write = functools.partial(_kernel, layer, site.machine)
+    return refusal(layer, site.machine) or calls.row_major(layer, layer.name, write)
 
 
-def window_kernel(layer: Layer, constants: Constants) -> RowBody:
-    isa, window, before, after = current_isa(), layer.window, layer.input, layer.output
-    lanes, channels, is_pool = isa.lanes, after.channels, layer.kind == Kind.MAX_POOL
+def refusal(layer: Depthwise | MaxPool, machine: Machine) -> str | None:
+    if layer.quantized or not layer.input.channels == layer.output.channels >= machine.lanes:
+        return "the row-major kernel needs a vector of float channels, and no depth multiplier"
+    if layer.output.width * layer.window.size[1] > _MAX_ROW_PRODUCTS:
+        return "its rows are too long for the row-major kernel"
+    return calls.refusal(layer)
+
+
+def _kernel(layer: Depthwise | MaxPool, machine: Machine, constants: Constants) -> calls.Body:
+    window, before, after = layer.window, layer.input, layer.output
+    lanes, channels, is_pool = machine.lanes, after.channels, isinstance(layer, MaxPool)
     vectors = ceil_div(channels, lanes)
-    epilogue = Epilogue(layer, constants, across_channels=True)
-    if not is_pool:
+    epilogue = Epilogue(layer, Arithmetic(machine), constants, across_channels=True)
+    if isinstance(layer, Depthwise):
         firsts = np.minimum(np.arange(vectors) * lanes, channels - lanes)
-        weights = constants.add(
+        weights = constants.weights.add(
             layer.weights[firsts[:, None] + np.arange(lanes)].transpose(0, 2, 1)
         )
-    tiles = np.array_split(range(after.width), ceil_div(after.width, isa.registers // 2))
+    tiles = np.array_split(range(after.width), ceil_div(after.width, machine.registers // 2))
 
     def add_row(k: Kernel, totals: dict[int, Cell], source: Array, start: Expr, taps: Expr) -> None:
         """Each input pixel is loaded once, and taps outside the image are left out."""
@@ -53,12 +65,14 @@ def window_kernel(layer: Layer, constants: Constants) -> RowBody:
             value = k.let(source.load(start + column * channels, lanes))
             for total, dx in uses:
                 total.value = (
-                    tirx.Max(value, total.value)
+                    maximum(total.value, value)
                     if is_pool
                     else multiply_add(total.value, value, factors[dx])
                 )
 
-    def body(k: Kernel, source: Array, out: Array, tensors: Mapping[Var, Array]) -> None:
+    def body(
+        k: Kernel, pixels: Expr, source: Array, out: Array, tensors: Mapping[Var, Array]
+    ) -> None:
         def task(number: Expr) -> None:
             image, vector = k.let(number // vectors), k.let(number % vectors)
             channel = k.let(smaller(vector * lanes, channels - lanes))
@@ -77,11 +91,11 @@ def window_kernel(layer: Layer, constants: Constants) -> RowBody:
                             add_row(k, totals, source, k.let(start + channel), k.let(taps))
                     for x, total in totals.items():
                         pixel = (image * after.height + y) * after.width + x
-                        operand = row_operand(layer, tensors, pixel, channel, lanes)
+                        element = row_major_element(layer, tensors, pixel, channel, lanes)
                         out[pixel * channels + channel] = epilogue.finish(
-                            k, total.value, channel, operand
+                            k, total.value, channel, element
                         )
 
-        k.each(out.shape[0] * vectors, out.size * window.taps // 4, task)
+        k.each(pixels // after.pixels * vectors, out.size * window.taps // 4, task)
 
     return body

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from ...kernels.builder import Kernel
-from ...kernels.scalars import (
+from ....kernels.builder import Kernel
+from ....kernels.scalars import (
     Expr,
     as_index,
     ceil_div,
@@ -16,8 +16,8 @@ from ...kernels.scalars import (
     substitute,
     unravel,
 )
-from ...kernels.stages import Axis, Stage
-from .tiles import transposed
+from ....kernels.stages import Axis, Stage
+from ..tiles import transposed
 from .vectors import along
 
 Binding = dict[Expr, Expr]

@@ -1,27 +1,15 @@
-"""A layer of a network as plain data: what a target needs in order to write one kernel for it."""
+"""What all kinds of layer share. A layer is plain data: all that a backend needs for one kernel."""
 
-import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from tvm import relax
 
-from ..kernels.scalars import Expr
-
-Var = Any  # a Relax variable
-
-
-class Kind(enum.Enum):
-    CONV = "convolution"
-    MATMUL = "matrix product"  # a 1x1 convolution of an image of one row
-    DEPTHWISE = "depthwise convolution"
-    MAX_POOL = "max pooling"
-    GLOBAL_MEAN = "global mean"
-    RESIZE = "bilinear resize"
-    DEPTH_TO_SPACE = "depth to space"
-    ELEMENTWISE = "elementwise"
+from ..ir.graph import Var, extents_of
+from ..kernels.scalars import Expr, static_shape
 
 
 @dataclass(frozen=True)
@@ -36,6 +24,13 @@ class Image:
     @property
     def pixels(self) -> Expr:
         return self.height * self.width
+
+
+def image_of(value: relax.Expr) -> Image | None:
+    """A rank-4 tensor as NHWC, if only its batch is symbolic."""
+    shape = extents_of(value)
+    known = static_shape(shape[1:]) if shape is not None and len(shape) == 4 else None
+    return Image(shape[0], *known) if shape and known and all(known) else None
 
 
 @dataclass(frozen=True)
@@ -59,22 +54,30 @@ class Window:
 
 
 @dataclass(frozen=True, eq=False)
+class StepTensor:
+    """A run-time tensor with an element for each element of a layer's result."""
+
+    var: Var
+    channels: int  # It counts as `fill` in the layer's further channels.
+    fill: float = 0
+    is_per_image: bool = False  # It has one pixel, which is broadcast over the image.
+
+
+@dataclass(frozen=True, eq=False)
 class Step:
     """An elementwise operation on a layer's result: `apply(value)` or `apply(value, operand)`.
 
-    Both are scalars or vectors: float32, or for a quantised layer raw values as int32. The operand
-    is `per_channel[channel]`, or the same element of `tensor`. That has the extents `tensor_image`:
-    it is zero past its last channel, and is broadcast if it has one pixel.
+    Both are scalars or vectors: float32, or for a quantised layer stored values as int32. The
+    operand is `per_channel[channel]`, or the matching element of `tensor`.
     """
 
     apply: Callable[..., Expr]
     per_channel: np.ndarray | None = None
-    tensor: Var = None
-    tensor_image: Image | None = None
+    tensor: StepTensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Quantization:
+class Quantized:
     """The sum is over centred values; `qnn.rescale` by `scale` within `bounds` gives the result."""
 
     is_int8: bool  # both the input and the centred weights
@@ -84,42 +87,55 @@ class Quantization:
     bounds: tuple[int, int] = (0, 0)  # centred
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:
-    """result = steps(kind(source) + bias)."""
+    """result = steps(layer(source) + bias). The steps are its epilogue."""
 
-    kind: Kind
+    name: ClassVar[str]  # names its kernels
+    has_epilogue: ClassVar[bool] = True
+
     anchor: Var  # the variable of the operator that gives the layer its kind
     source: Var
     result: Var
     input: Image
     output: Image
-    window: Window = field(default_factory=Window)
-    # A row per output channel, in (y, x, channel) order; centred if quantised. It is a SciPy CSR
-    # array where the model stores it sparse, and absent weights must then be skipped.
-    weights: Any = None
     bias: np.ndarray | None = None
     steps: tuple[Step, ...] = ()
-    quantization: Quantization | None = None
+    quantized: Quantized | None = None
     result_zero_point: int = 0  # after the steps
-    # For a resize: the source coordinate of each output row, and of each output column.
-    coordinates: tuple[np.ndarray, ...] = ()
+
+    @property
+    def gives_sums(self) -> bool:
+        """Whether the result is a quantised layer's int32 sums, not yet rescaled."""
+        return self.quantized is not None and self.quantized.scale is None
+
+    @property
+    def step_tensors(self) -> list[StepTensor]:
+        return [step.tensor for step in self.steps if step.tensor is not None]
+
+    @property
+    def reads(self) -> list[Var]:
+        return [self.source, *(tensor.var for tensor in self.step_tensors)]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Windowed(Layer):
+    """Each output pixel comes from a window of input pixels."""
+
+    window: Window = field(default_factory=Window)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Weighted(Windowed):
+    # A row per output channel, in (y, x, channel) order; centred if quantised. It is a SciPy CSR
+    # array where the model stores it sparse, and absent weights must then be skipped.
+    weights: Any
 
     @property
     def is_stored_sparse(self) -> bool:
         return not isinstance(self.weights, np.ndarray)
 
     @property
-    def gives_sums(self) -> bool:
-        """Whether the result is a quantised layer's int32 sums, not yet rescaled."""
-        return self.quantization is not None and self.quantization.scale is None
-
-    @property
     def density(self) -> float:
         stored = self.weights.nnz if self.is_stored_sparse else np.count_nonzero(self.weights)
         return float(stored / math.prod(self.weights.shape))
-
-    @property
-    def operands(self) -> list[Var]:
-        """The run-time tensors that the steps read."""
-        return [step.tensor for step in self.steps if step.tensor is not None]

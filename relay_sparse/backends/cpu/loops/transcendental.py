@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ...kernels.scalars import PURE, Expr, element_dtype, lanes_of, splat, vector_dtype
+from ....kernels.scalars import PURE, Expr, element_dtype, lanes_of, splat, vector_dtype
 
 # Adding this rounds a small float to an integer, which is left in the low mantissa bits.
 _ROUNDER = 1.5 * 2**23

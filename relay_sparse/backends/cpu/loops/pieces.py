@@ -7,8 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ...kernels.scalars import Expr, as_index, find_all, simplify, static, stride_along, substitute
-from ...kernels.stages import Axis, Stage, bounds_of
+from ....kernels.scalars import Expr, as_index, find_all, simplify, static, stride_along, substitute
+from ....kernels.stages import Axis, Stage, bounds_of
 
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _MAX_CUTS = 64  # each piece is a copy of the code

@@ -1,0 +1,1 @@
+"""Loops for any fused function that no rule has taken."""

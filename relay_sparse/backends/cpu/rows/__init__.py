@@ -1,0 +1,1 @@
+"""Layers on row-major (NHWC) tensors, where vectors run over channels."""

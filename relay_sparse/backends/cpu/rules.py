@@ -1,0 +1,27 @@
+"""The CPU's kernels, best first. Planes are channel-major, and rows are row-major (NHWC)."""
+
+from ...layers.elementwise import Elementwise
+from ...layers.product import BatchedProduct, Convolution
+from ...layers.resample import DepthToSpace, GlobalMean, Resize
+from ...layers.window import Depthwise, MaxPool
+from ..rules import PORTABLE, Rule
+from .planar import convolution, resample, window, winograd
+from .rows import batched, product, resize, sparse
+from .rows import window as row_window
+
+RULES = (
+    Rule("sparse_planes", Convolution, convolution.lower_sparse),
+    Rule("sparse_rows", Convolution, sparse.lower),
+    Rule("winograd_planes", Convolution, winograd.lower),
+    Rule("dense_planes", Convolution, convolution.lower_dense),
+    Rule("dense_rows", Convolution, product.lower),
+    Rule("batched_rows", BatchedProduct, batched.lower),
+    Rule("window_planes", Depthwise | MaxPool, window.lower),
+    Rule("window_rows", Depthwise | MaxPool, row_window.lower),
+    Rule("resize_planes", Resize, resample.lower_resize),
+    Rule("resize_rows", Resize, resize.lower),
+    Rule("depth_to_space_planes", DepthToSpace, resample.lower_depth_to_space),
+    Rule("mean_planes", GlobalMean, resample.lower_mean),
+    Rule("elementwise_planes", Elementwise, resample.lower_elementwise),
+    PORTABLE,
+)
