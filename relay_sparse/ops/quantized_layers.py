@@ -13,9 +13,12 @@ from tvm import relax
 
 from ..kernels import qnn as arithmetic
 from ..kernels.qnn import Rounding, Scheme
-from ..kernels.scalars import Expr
+from ..kernels.scalars import Expr, static_shape
 from . import qnn, reduce
 from .registry import Compound, as_tensor, constant_array, operand, tensor_type
+
+# Up to this size a padded copy has so many more pixels that the convolution gets slower.
+_SMALL_IMAGE_PIXELS = 32 * 32
 
 
 def pack(weights: np.ndarray, bits: int) -> np.ndarray:
@@ -50,6 +53,23 @@ def _channel_sums(builder: relax.BlockBuilder, weight: relax.Expr) -> relax.Expr
     return builder.emit(reduce.sum(builder.emit(relax.op.astype(weight, "int32")), axes))
 
 
+def _sums_inside_image(call: relax.Call, weight: relax.Expr) -> relax.Expr | None:
+    """[height, width, channel]: the sum of the weights whose taps are inside a small image."""
+    attrs, array = call.attrs, constant_array(weight)
+    size = static_shape(operand(call.args[0], "conv2d: data").shape[1:3])
+    if array is None or size is None or size[0] * size[1] > _SMALL_IMAGE_PIXELS:
+        return None
+
+    def inside(axis: int) -> np.ndarray:
+        starts = np.arange(qnn.conv2d_shape(call)[1 + axis]) * attrs.strides[axis]
+        taps = np.arange(array.shape[1 + axis]) * attrs.dilation[axis] - attrs.padding[axis]
+        places = starts[:, None] + taps
+        return (places >= 0) & (places < size[axis])
+
+    by_tap = array.sum(3, dtype="int32")
+    return as_tensor(np.einsum("ya,xb,cab->yxc", inside(0), inside(1), by_tap, order="C"))
+
+
 def _options(attrs: Any, *names: str) -> dict[str, Any]:
     return {name: getattr(attrs, name) for name in names}
 
@@ -81,13 +101,18 @@ def _define_dynamic(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr
     data, _, scales, bias = call.args
     attrs, weight = call.attrs, _unpacked(builder, call)
     ranges = qnn.dynamic_range(builder.emit, data, range(1, data.ty.ndim), attrs.scheme)
-    if isinstance(attrs, qnn.QuantizedConvAttrs) and any(attrs.padding):
-        # Padded first, the border becomes the image's zero point, which only run time knows.
-        top, left, bottom, right = attrs.padding
-        data = builder.emit(relax.op.nn.pad(data, [0, 0, top, bottom, left, right, 0, 0]))
+    # The border of an image stands for its zero point, which only run time knows. So either the
+    # floats are padded, or each pixel's sum of weights leaves out the taps that lie outside.
+    is_padded = isinstance(attrs, qnn.QuantizedConvAttrs) and any(attrs.padding)
+    weight_sums, changes = _sums_inside_image(call, weight) if is_padded else None, {}
+    if weight_sums is None:
+        weight_sums = _channel_sums(builder, weight)
+        if is_padded:
+            top, left, bottom, right = attrs.padding
+            data = builder.emit(relax.op.nn.pad(data, [0, 0, top, bottom, left, right, 0, 0]))
+            changes = {"padding": (0, 0, 0, 0)}
     stored = builder.emit(qnn.quantize_dynamic(data, ranges, attrs.scheme))
-    sums = builder.emit(_accumulate(stored, weight, attrs, padding=(0, 0, 0, 0)))
-    weight_sums = _channel_sums(builder, weight)
+    sums = builder.emit(_accumulate(stored, weight, attrs, **changes))
     return qnn.DEQUANTIZE_SUM(sums, ranges.zero_point, weight_sums, ranges.scale, scales, bias)
 
 

@@ -267,3 +267,11 @@ def test_nan_spoils_its_own_row_of_a_dynamic_range_product_and_no_other():
     for spoilt, expected in zip(model(x, bias).values(), clean, strict=True):
         assert np.isnan(spoilt[0]).all()
         np.testing.assert_array_equal(spoilt[1:], expected[1:])
+
+
+@pytest.mark.parametrize("open_axes", [(), (0, 1, 2)])
+def test_the_border_of_a_large_or_open_dynamic_range_image_is_zero(open_axes):
+    layers = Layers("float32")
+    layers.x = layers.c.data([2, 33, 34, CHANNELS], low=1, high=3, open_axes=open_axes)
+    layers.conv()
+    layers.assert_matches(on_xnnpack=1)
