@@ -15,6 +15,7 @@ from tvm import relax, tirx
 from relay_sparse.kernels.scalars import INDEX, Expr, as_index
 
 from .graph import Graph, Value
+from .interrupts import interruptible_less
 from .symbolic import is_static
 
 # A tensor's dtype and shape. None is an extent that each call may choose.
@@ -121,6 +122,8 @@ def repeat(graph: Graph, step: tvm.ir.GlobalVar, kinds: Sequence[Kind]) -> tvm.i
     returned = relax.TupleType([_loose(kind) for kind in kinds])
     run = builder.add_func(relax.Function.create_empty(parameters, returned), "tflite_loop")
 
+    less = builder.add_func(interruptible_less(), "tflite_interruptible_less")
+
     def fields(results: relax.Expr) -> list[relax.Expr]:
         results = builder.emit(results)
         return [builder.emit(relax.TupleGetItem(results, i)) for i in range(len(kinds))]
@@ -136,8 +139,11 @@ def repeat(graph: Graph, step: tvm.ir.GlobalVar, kinds: Sequence[Kind]) -> tvm.i
         unchanged = _sequence(builder, lambda: relax.Tuple(carried))
         return relax.If(condition, _sequence(builder, emit), unchanged)
 
+    def advance_if_below_end() -> relax.Expr:
+        return only_if(builder.emit(relax.Call(less, [level, end])), advance)
+
     builder.begin_scope(parameters)
-    body = _sequence(builder, lambda: only_if(carried[0], lambda: only_if(level < end, advance)))
+    body = _sequence(builder, lambda: only_if(carried[0], advance_if_below_end))
     builder.update_func(run, relax.Function(parameters, builder.normalize(body), returned))
     builder.end_scope()
 
