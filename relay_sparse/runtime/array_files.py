@@ -2,7 +2,6 @@
 
 import re
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,9 +23,12 @@ def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
         try:
             loaded = np.load(file)
             arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        # Damage surfaces as whatever NumPy's header parser, zipfile or a decompressor raises.
+        except Exception as error:
             cause = "is damaged, or is not an .npz or .npy file"
-            if "Object arrays" in str(error):
+            if isinstance(error, MemoryError):
+                cause = "is damaged, or is too large for this machine's memory"
+            elif "Object arrays" in str(error):
                 cause = "holds Python objects, such as a dict; save it as np.savez(path, **arrays)"
             raise ValueError(f"{path} {cause}") from error
     return {key: array for key, array in arrays.items() if isinstance(array, np.ndarray)}

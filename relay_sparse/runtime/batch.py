@@ -49,7 +49,7 @@ def run_files(
         # Raising would cancel every later file, since all write the model's variable.
         try:
             job.data = None if job.error else stage(job)
-        except (OSError, ValueError, IndexError) as error:
+        except Exception as error:
             job.error = error
 
     # Each thread that runs a model gets a pool of workers, so only one thread does.

@@ -1,9 +1,12 @@
+import io
+
 import numpy as np
 import pytest
 
 from relay_sparse.runtime.batch import run_files
 from relay_sparse.runtime.model import CompiledModel
 from tests.runtime import samples
+from tests.runtime.samples import W
 
 
 def test_a_bad_file_stops_no_other(tmp_path):
@@ -19,6 +22,24 @@ def test_a_bad_file_stops_no_other(tmp_path):
     assert sorted(written) == [0, 1, 3, 4, 5, 6, 7]
     for index, dense in written.items():
         np.testing.assert_array_equal(dense, 1.5 * np.eye(8)[index])
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning")
+def test_no_damage_to_a_file_stops_the_others(tmp_path, save):
+    save(whole := io.BytesIO(), W)
+    data = whole.getvalue()
+    contents = [
+        data[:at] + bytes([byte]) + data[at + 1 :] for at in range(len(data)) for byte in b"\x01("
+    ]
+    contents += [data.replace(b"(3,), }" + b" " * 15, b"(3" + b"0" * 15 + b",), }"), data]
+    sources = [tmp_path / f"{number}.npy" for number in range(len(contents))]
+    for path, content in zip(sources, contents, strict=True):
+        path.write_bytes(content)
+    jobs = list(run_files(CompiledModel(samples.doubler(), threads=1), sources))
+    assert len(jobs) == len(sources)
+    assert all(isinstance(job.error, ValueError) for job in jobs if job.error)
+    assert jobs[0].error and not jobs[-1].error
 
 
 def test_each_file_starts_from_the_initial_state(tmp_path):
