@@ -1,4 +1,5 @@
 import csv
+import importlib.machinery
 import json
 import os
 import subprocess
@@ -65,12 +66,13 @@ def test_run_with_random_inputs_follows_the_seed(command):
 
 def test_compile_then_run_and_inspect_the_library(command):
     command("compile layers.tflite --input-shapes", f"{samples.INPUT}:[?, 64]")
+    assert importlib.machinery.PathFinder.find_spec("layers", [os.getcwd()]) is None
     np.savez("batch.npz", x=np.tile(X, (2, 1)))
-    command("run layers.so -i batch.npz -o out.npz")
+    command("run layers.tvm.so -i batch.npz -o out.npz")
     assert_holds_the_answer("out.npz", np.tile(X, (2, 1)))
-    assert "float32[?, 64]" in command("inspect layers.so").out
-    assert "already compiled" in command("run layers.so --signature serve", status=2).err
-    assert "needs the .tflite" in command("profile layers.so", status=2).err
+    assert "float32[?, 64]" in command("inspect layers.tvm.so").out
+    assert "already compiled" in command("run layers.tvm.so --signature serve", status=2).err
+    assert "needs the .tflite" in command("profile layers.tvm.so", status=2).err
 
 
 def test_run_over_a_folder(command):

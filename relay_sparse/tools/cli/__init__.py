@@ -21,15 +21,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _verb in (
-    running.run,
-    running.compile,
-    examining.inspect,
-    examining.check,
-    examining.bench,
-    examining.profile,
-):
-    app.command()(_verb)
+_VERBS = {
+    "run": running.run,
+    "compile": running.compile_to_file,
+    "inspect": examining.inspect,
+    "check": examining.check,
+    "bench": examining.bench,
+    "profile": examining.profile,
+}
+for _name, _verb in _VERBS.items():
+    app.command(_name)(_verb)
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,7 +40,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _verbs(
+def _shared_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,

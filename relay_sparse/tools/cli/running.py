@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ...driver import compile as compiler
+from ...driver.compile import compile, export
 from ...runtime import array_files
 from ...runtime.model import CompiledModel
 from . import display, options
@@ -39,7 +39,7 @@ def run(
     files = array_files.files_in(inputs, array_files.SUFFIXES) if inputs and inputs.is_dir() else []
     given = array_files.read_arrays(inputs) if inputs and not files else None
     with display.stages() as on_stage:
-        compiled = compiler.compile(model, **vars(chosen), cache=cache, on_stage=on_stage)
+        compiled = compile(model, **vars(chosen), cache=cache, on_stage=on_stage)
     if files:
         _run_folder(compiled, files, output, json)
         return
@@ -100,11 +100,11 @@ def _run_folder(model: CompiledModel, files: list[Path], output: Path | None, js
         raise typer.Exit(1)
 
 
-def compile(
+def compile_to_file(
     model: options.Model,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A .so or .tar file. Without it, MODEL's name, here."),
+        typer.Option("--output", "-o", help="A .so or .tar file. Without it, NAME.tvm.so, here."),
     ] = None,
     target: options.Target = "llvm",
     input_shapes: options.InputShapes = None,
@@ -118,12 +118,11 @@ def compile(
 ) -> None:
     """Compile a model to one file, with its weights and names."""
     chosen = options.build_options(target, input_shapes, signature, threads)
-    output = output or Path(f"{model.stem}.so")
+    # Python would take a plain NAME.so for an extension module, in place of a NAME.py beside it.
+    output = output or Path(f"{model.stem}.tvm.so")
     options.refuse_overwrite(output, model)
     with display.stages() as on_stage:
-        compiler.export(
-            model, output, chosen, cross_compiler=cross_compiler, cache=cache, on_stage=on_stage
-        )
+        export(model, output, chosen, cross_compiler=cross_compiler, cache=cache, on_stage=on_stage)
     size = output.stat().st_size
     if json:
         display.as_json({"output": str(output), "bytes": size})
