@@ -1,5 +1,6 @@
 """From what users write as a target to a TVM `Target`."""
 
+import functools
 import json
 import platform
 import shlex
@@ -10,6 +11,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from ..runtime.host import EXTENSIONS, host_features
+from .cpu_features import required_features
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
@@ -39,8 +41,7 @@ def resolve_target(spec: TargetLike = "llvm") -> Target:
 def cpu_features(target: Target) -> frozenset[str]:
     """The extensions that CPU code built for `target` may use."""
     cpu = target if target.kind.name == "llvm" else target.host
-    known = EXTENSIONS.get(architecture(cpu), {})
-    return frozenset(name for name in known if codegen.target_has_features(name, cpu))
+    return required_features(cpu, architecture(cpu))
 
 
 def architecture(target: Target) -> str:
@@ -78,15 +79,16 @@ def _this_triple() -> str:
     return str(codegen.llvm_get_system_triple())
 
 
+@functools.cache
 def _this_cpu() -> dict[str, Any]:
-    present = host_features()
-    known = EXTENSIONS.get(platform.machine(), {})
-    return {
-        "mtriple": _this_triple(),
-        "mcpu": str(codegen.llvm_get_system_cpu()),
-        "mattr": [f"-{name}" for name in known if name not in present]
-        + [f"+{name}" for name in known if name in present],
-    }
+    """LLVM's name for this CPU, with exactly the extensions that the kernel reports."""
+    model = {"mtriple": _this_triple(), "mcpu": str(codegen.llvm_get_system_cpu())}
+    implied = cpu_features(Target({"kind": "llvm", **model}))
+    absent = implied.union(EXTENSIONS.get(platform.machine(), {})) - host_features()
+    flags = [f"-{name}" for name in sorted(absent)] + [
+        f"+{name}" for name in sorted(host_features())
+    ]
+    return model | {"mattr": flags}
 
 
 def _this_gpu() -> str:

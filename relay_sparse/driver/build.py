@@ -13,11 +13,11 @@ from ..backends.targets import TargetLike, resolve_target
 from ..ops.expressions import as_module
 from ..passes.pipeline import KernelReport, compile_module
 from ..runtime.arrays import checked
-from ..runtime.files import PathLike, replacing
+from ..runtime.files import PathLike
 from ..runtime.library import Library
 from ..runtime.locks import BUILD_LOCK
-from ..runtime.noise import CONSTANT_SCOPES, without_lines
 from ..runtime.threads import resolve_threads
+from .linking import write_library
 from .manifest_writer import make_manifest, model_description, with_manifest
 
 
@@ -48,10 +48,7 @@ class BuiltLibrary(Library):
         self, file_name: PathLike, fcompile: Any = None, addons: Any = None, **options: Any
     ) -> None:
         """Write code, weights and names to one file. The options are those of TVM's method."""
-        with replacing(file_name) as scratch, without_lines(*CONSTANT_SCOPES):
-            self.executable.export_library(
-                str(scratch), fcompile=fcompile, addons=list(addons or ()), **options
-            )
+        write_library(self.runtime_module, file_name, fcompile, addons, **options)
 
     # Relay's factory comes apart into a graph, a library and weights. Here all are one object.
 

@@ -14,15 +14,20 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import platformdirs
 import tvm
 import tvm_ffi
+from tvm.runtime import Module
 from tvm.support import cc
 
-from ..runtime.files import STAGING_PREFIX
+from ..errors import InvalidModelError
+from ..runtime import elf
+from ..runtime.files import STAGING_PREFIX, PathLike, replacing
+from ..runtime.library import open_checked_file
+from .linking import write_library
 
 _DEFAULT_MEGABYTES = 2048
 _ENTRY_PATTERN = "[0-9a-f]" * 64 + ".so"
@@ -42,8 +47,10 @@ def size_limit() -> int:
     return int(setting) << 20
 
 
-def entry_for(model: bytes, options: dict[str, Any]) -> Path:
-    """Where the library for this model, these options and the installed code belongs."""
+def entry_for(model: bytes, options: dict[str, Any]) -> Path | None:
+    """Where the library for this model, these options and the installed code belongs, if any."""
+    if not size_limit():
+        return None
     description = {
         "model": hashlib.sha256(model).hexdigest(),
         "options": options,
@@ -55,18 +62,66 @@ def entry_for(model: bytes, options: dict[str, Any]) -> Path:
     return directory() / f"{digest.hexdigest()}.so"
 
 
-def store(entry: Path, export: Callable[[Path], None]) -> bool:
-    """Have `export` write `entry` atomically. A failure is only a warning."""
+def load_or_build(
+    entry: Path | None, build: Callable[[], Module], on_link: Callable[[], None] = lambda: None
+) -> Module:
+    """The module in `entry`. If that is absent or damaged, what `build` returns is stored there."""
+    if entry is None:
+        return build()
+    if (cached := _load(entry)) is not None:
+        return cached
+    built = build()
+    on_link()
+    if store_entry(entry, built):
+        # The file's code is ready to run, where the built module has still to be compiled.
+        cached = _load(entry)
+        trim_cache()
+    return built if cached is None else cached
+
+
+def copy_entry(entry: Path, destination: PathLike) -> bool:
+    """Returns whether there was an entry to copy."""
+    if (source := _open(entry)) is None:
+        return False
+    with source, replacing(destination) as scratch, scratch.open("wb") as file:
+        source.seek(0)
+        shutil.copyfileobj(source, file)
+    return True
+
+
+def store_entry(entry: Path, module: Module) -> bool:
+    """Write `entry`. A failure is only a warning."""
     try:
         if cc.get_cc() is None:
             raise FileNotFoundError("there is no C compiler to link it")
         # Entries are native code, so nobody else may write them.
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        export(entry)
+        write_library(module, entry)
     except (OSError, RuntimeError) as error:
         warnings.warn(f"the build was not cached: {error}", stacklevel=4)
         return False
     return True
+
+
+def _load(entry: Path) -> Module | None:
+    if (file := _open(entry)) is not None:
+        with (
+            file,
+            contextlib.suppress(OSError, InvalidModelError),
+        ):  # Just evicted, perhaps.
+            return open_checked_file(entry)
+    return None
+
+
+def _open(entry: Path) -> BinaryIO | None:
+    """None if the entry is absent or damaged."""
+    with contextlib.suppress(OSError, InvalidModelError), contextlib.ExitStack() as closing:
+        file = closing.enter_context(entry.open("rb"))
+        elf.require_intact(file, entry, needs_checksum=True)
+        mark_used(entry)
+        closing.pop_all()
+        return file
+    return None
 
 
 def mark_used(entry: Path) -> None:
@@ -74,7 +129,7 @@ def mark_used(entry: Path) -> None:
         os.utime(entry)
 
 
-def trim() -> None:
+def trim_cache() -> None:
     """Delete the least recently used entries beyond the limit, and what killed builds left."""
     entries = []
     for path in directory().glob(_ENTRY_PATTERN):

@@ -3,7 +3,6 @@
 The importer and the passes are imported only when a build is needed, which a cache hit avoids.
 """
 
-import contextlib
 import os
 import shutil
 import sys
@@ -17,19 +16,13 @@ from tvm.runtime import Device
 from tvm.support import cc
 
 from ..backends.targets import architecture, cpu_features, resolve_target
-from ..errors import InvalidModelError
-from ..runtime.files import PathLike, replacing
-from ..runtime.library import (
-    ELF_MAGIC,
-    Library,
-    check_elf,
-    load_module,
-    require_cpu,
-    require_device,
-)
+from ..runtime.elf import is_elf
+from ..runtime.files import PathLike
+from ..runtime.library import Library, as_library, load_module, require_cpu, require_device
 from ..runtime.locks import BUILD_LOCK
 from ..runtime.model import CompiledModel
-from . import cache as build_cache
+from ..runtime.threads import resolve_threads
+from .cache import copy_entry, entry_for, load_or_build, store_entry, trim_cache
 
 if TYPE_CHECKING:
     from .build import BuiltLibrary
@@ -70,15 +63,19 @@ def compile(
         if chosen != BuildOptions(threads=chosen.threads):
             raise ValueError(f"{model} is already compiled, so only its threads can be chosen")
         return CompiledModel(load_module(model), device, chosen.threads)
-    entry = _cache_entry(model, chosen) if cache else None
-    library = _load_entry(entry) if entry else None
-    if library is None:
-        require_runnable(target, device)
-        library = built = build_model(model, chosen, on_stage)
-        if entry and _store(built, entry, on_stage):
-            # The file's code is ready to run, and holds no copy of the source and its weights.
-            library = _load_entry(entry) or built
-            build_cache.trim()
+    content = model_bytes(model)  # Read once, so that the key describes what is built.
+    require_runnable(target, device)
+    entry = _cache_entry(content, chosen) if cache else None
+    library: Library
+    if entry is None:
+        library = build_model(content, chosen, on_stage)
+    else:
+        module = load_or_build(
+            entry,
+            lambda: build_model(content, chosen, on_stage).runtime_module,
+            on_link=lambda: on_stage("Linking"),
+        )
+        library = as_library(module, entry)
     return CompiledModel(library, device)
 
 
@@ -104,21 +101,19 @@ def export(
                 f"linking for {built_for} needs a cross-compiler: name one, such as "
                 f"{built_for}-linux-gnu-gcc, or write a .tar, which is linked where it is loaded"
             )
-    entry = _cache_entry(model, options) if cache and not (cross_compiler or is_archive) else None
-    if entry and _copy_entry(entry, path):
+    _require_source(model)
+    content = model_bytes(model)
+    entry = _cache_entry(content, options) if cache and not (cross_compiler or is_archive) else None
+    if entry and copy_entry(entry, path):
         return
-    library = build_model(model, options, on_stage)
-    if entry and _store(library, entry, on_stage):
-        copied = _copy_entry(entry, path)
-        build_cache.trim()
-        if copied:
-            return
+    library = build_model(content, options, on_stage)
     on_stage("Linking")
-    try:
-        library.export_library(path, **({} if is_archive else {"cc": linker}))
-    except RuntimeError as error:
-        distinct_lines = dict.fromkeys(str(error).splitlines())
-        raise OSError(f"{linker} could not link the library: {' '.join(distinct_lines)}") from error
+    if entry and store_entry(entry, library.runtime_module):
+        is_copied = copy_entry(entry, path)
+        trim_cache()
+        if is_copied:
+            return
+    library.export_library(path, **({} if is_archive else {"cc": linker}))
 
 
 def build_model(
@@ -126,8 +121,7 @@ def build_model(
 ) -> "BuiltLibrary":
     """Import and build, with no cache."""
     on_stage("Importing")
-    if is_library(model):
-        raise ValueError(f"{model} is already compiled; this needs the .tflite file")
+    _require_source(model)
     converter = {"op_converter": options.op_converter} if options.op_converter else {}
     with BUILD_LOCK:  # The imports too: a fork in the middle of one would leave it locked.
         from ..frontends import from_tflite
@@ -148,10 +142,12 @@ def require_runnable(target: Any, device: Device | None = None) -> None:
 
 
 def is_library(model: Any) -> bool:
-    if not isinstance(model, str | os.PathLike):
-        return False
-    with open(model, "rb") as file:
-        return file.read(len(ELF_MAGIC)) == ELF_MAGIC
+    return isinstance(model, str | os.PathLike) and is_elf(model)
+
+
+def _require_source(model: Any) -> None:
+    if is_library(model):
+        raise ValueError(f"{model} is already compiled; this needs the .tflite file")
 
 
 def model_bytes(model: Any) -> bytes:
@@ -164,7 +160,7 @@ def model_bytes(model: Any) -> bytes:
     return bytes(model._tab.Bytes)
 
 
-def _cache_entry(model: Any, options: BuildOptions) -> Path | None:
+def _cache_entry(content: bytes, options: BuildOptions) -> Path | None:
     """None for a build that depends on something that no key can describe."""
     target = resolve_target(options.target)
     context = tvm.transform.PassContext.current()
@@ -174,16 +170,17 @@ def _cache_entry(model: Any, options: BuildOptions) -> Path | None:
         or context.instruments
         or (frontends and frontends.has_user_operators())
     )
-    if runs_user_code or target.kind.name not in _CACHED_TARGETS or not build_cache.size_limit():
+    if runs_user_code or target.kind.name not in _CACHED_TARGETS:
         return None
-    return build_cache.entry_for(
-        model_bytes(model),
+    return entry_for(
+        content,
         {
             "target": str(target),
             "shapes": _shapes_key(options.shape_dict or {}),
             "dtypes": {repr(key): str(dtype) for key, dtype in (options.dtype_dict or {}).items()},
             "signature": options.signature,
-            "threads": options.threads,
+            # The library records the first, and its kernels are planned for the second.
+            "threads": [options.threads, resolve_threads(options.threads)],
             "passes": [context.opt_level, *map(str, (context.disabled_pass, context.config))],
         },
     )
@@ -199,30 +196,3 @@ def _shapes_key(shapes: Mapping[Any, Any]) -> dict[str, list[Any]]:
         return str(extent)
 
     return {repr(key): [extent_key(extent) for extent in shape] for key, shape in shapes.items()}
-
-
-def _load_entry(entry: Path) -> Library | None:
-    try:
-        library = load_module(entry)
-    except (OSError, InvalidModelError):  # Absent, just evicted, or damaged: build it again.
-        return None
-    build_cache.mark_used(entry)
-    return library
-
-
-def _copy_entry(entry: Path, path: PathLike) -> bool:
-    with contextlib.ExitStack() as stack:
-        try:
-            check_elf(entry)
-            source = stack.enter_context(entry.open("rb"))
-        except (OSError, InvalidModelError):
-            return False
-        with replacing(path) as scratch, scratch.open("wb") as copy:
-            shutil.copyfileobj(source, copy)
-    build_cache.mark_used(entry)
-    return True
-
-
-def _store(library: "BuiltLibrary", entry: Path, on_stage: Callable[[str], None]) -> bool:
-    on_stage("Linking")
-    return build_cache.store(entry, library.export_library)

@@ -2,17 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
 from ..backends.cpu.csr import emit_product
 from ..backends.targets import resolve_target
-from ..errors import InvalidModelError
 from ..kernels.builder import Kernel
 from ..kernels.csr import Csr, Product
 from ..kernels.scalars import INDEX
@@ -20,8 +17,6 @@ from ..ops import expressions as expr
 from ..ops.csr import product
 from ..passes.pipeline import compile_module
 from ..runtime import cuda
-from ..runtime.files import replacing
-from ..runtime.library import check_elf
 from ..runtime.locks import BUILD_LOCK, new_executor_lock
 from . import cache
 
@@ -31,24 +26,14 @@ def on_cpu(dtype: str, index_dtype: str, rank: int) -> Callable[..., None]:
     """(data, indices, indptr, x, out), where `x` and `out` are NumPy arrays of `rank`."""
     target = resolve_target("llvm")
     entry = cache.entry_for(b"A @ x", {"target": str(target), "kind": [dtype, index_dtype, rank]})
-    if cache.size_limit():
-        try:
-            check_elf(entry)
-            kernel = tvm_ffi.load_module(entry)["main"]
-        except (OSError, InvalidModelError):  # Absent or damaged: build it again.
-            pass
-        else:
-            cache.mark_used(entry)
-            return kernel
-    module = tvm.tirx.build(_cpu_function(target, dtype, index_dtype, rank), target)
 
-    def export(path: Path) -> None:
-        with replacing(path) as scratch:
-            module.export_library(str(scratch))
+    def build() -> tvm.runtime.Module:
+        with BUILD_LOCK:
+            return tvm.tirx.build(_cpu_function(target, dtype, index_dtype, rank), target)
 
-    if cache.size_limit() and cache.store(entry, export):
-        cache.trim()
-    return module["main"]
+    module = cache.load_or_build(entry, build)
+    with new_executor_lock():  # A module that is not from the cache is compiled now.
+        return module["main"]
 
 
 def _cpu_function(target: Target, dtype: str, index_dtype: str, rank: int) -> tirx.PrimFunc:

@@ -2,14 +2,17 @@
 
 import functools
 import platform
+from collections.abc import Collection
 from pathlib import Path
+
+import tvm
 
 _SAME_NAME = (
     "ssse3 sse4a popcnt movbe avx avx2 fma f16c bmi2 gfni avx512f avx512cd avx512bw avx512dq "
-    "avx512vl avx512ifma avx512vbmi"
+    "avx512vl avx512ifma avx512vbmi fma4 xop tbm"
 )
 
-# LLVM's name -> Linux's, for each extension that LLVM may use in our kernels.
+# LLVM's name -> Linux's, for the extensions that Linux reports. We build for no others by default.
 EXTENSIONS: dict[str, dict[str, str]] = {
     "x86_64": {name: name for name in _SAME_NAME.split()}
     | {
@@ -25,13 +28,28 @@ EXTENSIONS: dict[str, dict[str, str]] = {
         "avx512vpopcntdq": "avx512_vpopcntdq",
         "avx512bf16": "avx512_bf16",
         "avx512fp16": "avx512_fp16",
+        "amx-tile": "amx_tile",
+        "amx-int8": "amx_int8",
+        "amx-bf16": "amx_bf16",
     },
     "aarch64": {
         "neon": "asimd",
         "fullfp16": "asimdhp",
         "dotprod": "asimddp",
         "i8mm": "i8mm",
+        "bf16": "bf16",
+        "lse": "atomics",
+        "rdm": "asimdrdm",
+        "fp16fml": "asimdfhm",
+        "complxnum": "fcma",
+        "fptoint": "frint",
+        "sha3": "sha3",
+        "cssc": "cssc",
+        "mops": "mops",
+        "hbc": "hbc",
         "sve": "sve",
+        "sve-bitperm": "svebitperm",
+        "sve-sha3": "svesha3",
         "sve2": "sve2",
     },
 }
@@ -44,3 +62,22 @@ def host_features() -> frozenset[str]:
         flags = next((line for line in lines if line.startswith(("flags", "Features"))), "").split()
     known = EXTENSIONS.get(platform.machine(), {})
     return frozenset(feature for feature, flag in known.items() if flag in flags)
+
+
+def missing_features(features: Collection[str]) -> list[str]:
+    """Those that this machine is not known to have.
+
+    For one that Linux does not report, such as APX or AVX10, LLVM asks the CPU, if it is installed.
+    """
+    missing = set(features) - host_features()
+    unreported = missing - EXTENSIONS.get(platform.machine(), {}).keys()
+    detect = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures", allow_missing=True)
+    if unreported and detect is not None:
+        missing -= unreported & {str(name) for name, has in detect().items() if has.value}
+    return sorted(missing)
+
+
+def with_unrecorded_features(features: tuple[str, ...]) -> tuple[str, ...]:
+    """The first libraries recorded no FMA4 or XOP, but only a Bulldozer has this set of others."""
+    is_bulldozer = {"sse4a", "avx", "lzcnt"} <= set(features) and "movbe" not in features
+    return tuple(sorted({*features, "fma4", "xop"})) if is_bulldozer else features

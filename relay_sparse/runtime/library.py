@@ -1,9 +1,8 @@
 """A compiled model as a library: making executors from it, and loading it from a file."""
 
-import platform
-import struct
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,16 @@ from tvm.runtime import Device, Module, Tensor
 from tvm.runtime.vm import VirtualMachine
 
 from ..errors import InvalidModelError
+from . import elf
 from .cuda import load_cuda_runtime, precise_math
 from .executor import CPU, Executor, RemoteExecutor
 from .files import PathLike
-from .host import host_features
+from .host import missing_features, with_unrecorded_features
+from .locks import POOLS_LOCK
 from .manifest import FORMAT_FUNCTION, MANIFEST_FUNCTION, Manifest, check_format
 from .noise import CONSTANT_SCOPES, without_lines
 
-ELF_MAGIC = b"\x7fELF"
 _RPC_SESSION_MASK = 128  # A remote device's type is its session times this, plus the real type.
-_ELF_MACHINES = {40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 _NO_GPU = (
     "this machine has no such GPU, or no driver for it; "
     'use the target "llvm", or compile here and run on a machine that has one'
@@ -67,11 +66,10 @@ def require_device(device: Device) -> None:
         raise ValueError(f"cannot run on {device}: {_NO_GPU}")
 
 
-def require_cpu(architecture: str, features: Iterable[str]) -> None:
+def require_cpu(architecture: str, features: Collection[str]) -> None:
     """Refuse code that would stop this CPU with an illegal instruction."""
-    if architecture != platform.machine():
-        raise InvalidModelError(_wrong_machine(architecture))
-    if missing := sorted(set(features) - host_features()):
+    elf.require_architecture(architecture)
+    if missing := missing_features(features):
         raise InvalidModelError(
             f"the model is built for CPU features that this machine lacks: {', '.join(missing)}; "
             'build it here, or for an older CPU, as in "llvm -mcpu=x86-64-v2"'
@@ -86,10 +84,26 @@ def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -
     """
     path = Path(path)
     if remote is not None:
+        if elf.is_elf(path):
+            with path.open("rb") as file:
+                elf.require_intact(file, path)
         remote.upload(str(path))
         module = remote.load_module(path.name)
-        return Library(module, _read_manifest(module, path))
-    check_elf(path)
+        return as_library(module, path)
+    with path.open("rb") as file:
+        has_checksum = elf.require_intact(file, path)
+        elf.require_architecture(elf.architecture(file))
+    library = as_library(open_checked_file(path), path)
+    if not has_checksum:
+        features = with_unrecorded_features(library.manifest.cpu_features)
+        library.manifest = replace(library.manifest, cpu_features=features)
+    if check_cpu:
+        require_cpu(library.manifest.architecture, library.manifest.cpu_features)
+    return library
+
+
+def open_checked_file(path: Path) -> Module:
+    """Hand a file that `elf.require_intact` has passed to the system's loader."""
     load_cuda_runtime()
     # The loader answers a path that it has seen with the code that it loaded then, even if the
     # file has since been replaced. Under a new name it looks at the file.
@@ -98,45 +112,23 @@ def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -
         link.symlink_to(path.resolve())
         try:
             with precise_math():  # A library built with no GPU compiles its CUDA source now.
-                module = tvm_ffi.load_module(link, keep_module_alive=False)
+                return tvm_ffi.load_module(link, keep_module_alive=False)
         except RuntimeError as error:
             if "load_from_bytes.cuda" in str(error):
                 raise InvalidModelError(f"{path} is built for CUDA, and {_NO_GPU}") from error
             reason = str(error).replace(str(link), path.name)
             raise InvalidModelError(f"cannot load {path} on this machine: {reason}") from error
-    manifest = _read_manifest(module, path)
-    if check_cpu:
-        require_cpu(manifest.architecture, manifest.cpu_features)
-    return Library(module, manifest)
 
 
-def _read_manifest(module: Module, path: Path) -> Manifest:
+def as_library(module: Module, path: Path) -> Library:
+    """A loaded module, with the manifest that it carries."""
     # Both functions are VM bytecode, so they are safe to call before the CPU has been checked.
     try:
         vm = module["vm_load_executable"]()
         read_format, read_manifest = vm[FORMAT_FUNCTION], vm[MANIFEST_FUNCTION]
     except AttributeError as error:
         raise InvalidModelError(f"{path} was not exported by relay-sparse") from error
-    vm["vm_initialization"](CPU, 0, VirtualMachine.POOLED_ALLOCATOR)
+    with POOLS_LOCK:
+        vm["vm_initialization"](CPU, 0, VirtualMachine.POOLED_ALLOCATOR)
     check_format(read_format())
-    return Manifest.from_json(read_manifest())
-
-
-def check_elf(path: Path) -> None:
-    """The system's loader crashes on a truncated file, and calls a foreign one missing."""
-    with path.open("rb") as file:
-        header = file.read(64)
-    if len(header) < 64 or not header.startswith(ELF_MAGIC):
-        raise InvalidModelError(f"{path} is not a shared library; a .tar must be linked first")
-    (machine,) = struct.unpack_from("<H", header, 18)
-    built_for = _ELF_MACHINES.get(machine, f"ELF machine {machine}")
-    if built_for != platform.machine():
-        raise InvalidModelError(_wrong_machine(built_for))
-    # The table of sections comes last in the file.
-    table, entry_size, entries = struct.unpack_from("<Q10xHH", header, 40)
-    if path.stat().st_size < table + entry_size * entries:
-        raise InvalidModelError(f"{path} is cut short; copy or build it again")
-
-
-def _wrong_machine(built_for: str) -> str:
-    return f"the model is built for {built_for} and this machine is {platform.machine()}"
+    return Library(module, Manifest.from_json(read_manifest()))

@@ -20,6 +20,17 @@ def test_relays_strings():
     assert resolve_target("nvidia/nvidia-h100").kind.name == "cuda"
 
 
+def test_features_are_extensions_and_not_tuning_flags():
+    def features(triple, cpu):
+        return cpu_features(resolve_target(f"llvm -mtriple={triple}-linux-gnu -mcpu={cpu}"))
+
+    assert features("x86_64", "x86-64") == set()
+    assert features("x86_64", "x86-64-v2") == {"popcnt", "sse3", "sse4.1", "sse4.2", "ssse3"}
+    assert {"ndd", "avx10.2", "amx-int8", "avxvnniint8"} <= features("x86_64", "diamondrapids")
+    assert features("aarch64", "cortex-a72") == {"neon"}
+    assert features("aarch64", "neoverse-n1") == {"neon", "dotprod", "fullfp16", "lse", "rdm"}
+
+
 @pytest.mark.parametrize("spec", ["", "gpu", "llvm -mcpu=nonsense"])
 def test_a_mistake_is_named(spec):
     with pytest.raises(ValueError, match=repr(spec.rpartition("=")[2])):

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,8 +9,9 @@ import tflite
 from numpy.testing import assert_allclose
 
 import relay_sparse as relay
-from relay_sparse.driver import cache
-from relay_sparse.driver import compile as compiler
+from models.builder import ModelBuilder
+from relay_sparse.driver import cache, csr_products
+from relay_sparse.driver.compile import BuildOptions, _cache_entry, export
 from relay_sparse.frontends import table
 from tests import tflite_samples as samples
 
@@ -52,7 +55,7 @@ def test_the_key_is_the_content_and_the_options(tmp_path, folder):
 
 def test_every_option_and_the_source_change_the_key(monkeypatch):
     def key(model=MODEL, **options):
-        return compiler._cache_entry(model, compiler.BuildOptions(**options))
+        return _cache_entry(model, BuildOptions(**options))
 
     n = relay.Any()
     keys = [
@@ -66,6 +69,9 @@ def test_every_option_and_the_source_change_the_key(monkeypatch):
         key(shape_dict={"x": [n, relay.Any()]}),
     ]
     assert key(shape_dict={"x": [relay.Any(), relay.Any()]}) == keys[-1]
+    for count in ("11", "12"):
+        monkeypatch.setenv("TVM_NUM_THREADS", count)
+        keys.append(key())
     monkeypatch.setattr(cache, "_source_digest", lambda: "edited")
     assert len({*keys, key()}) == len(keys) + 1
 
@@ -78,14 +84,90 @@ def test_a_users_converter_is_never_answered_from_the_cache(monkeypatch):
 
 
 def test_a_damaged_entry_is_built_again(folder, tmp_path):
-    compiler.export(MODEL, tmp_path / "model.so", compiler.BuildOptions())
+    export(MODEL, tmp_path / "model.so", BuildOptions())
     [entry] = folder.iterdir()
     entry.write_bytes(entry.read_bytes()[:1000])
-    compiler.export(MODEL, tmp_path / "model.so", compiler.BuildOptions())
+    export(MODEL, tmp_path / "model.so", BuildOptions())
     assert relay.compile(tmp_path / "model.so")(X)[0].tolist() == [2, 3]
     entry.write_bytes(b"")
     assert compile_and_run() == ([2, 3], True)
     assert compile_and_run() == ([2, 3], False)
+
+
+def test_an_entry_with_one_wrong_weight_is_built_again(folder, tmp_path):
+    weights = np.float32([1234.5, -6789.25])
+    b = ModelBuilder()
+    model = b.build(b.op("ADD", b.input([2]), b.constant(weights), fused_activation_function=0))
+
+    def damage():
+        [entry] = folder.iterdir()
+        content = entry.read_bytes()
+        assert weights.tobytes() in content
+        entry.unlink()
+        entry.write_bytes(content.replace(weights.tobytes(), bytes(8)))
+
+    relay.compile(model)
+    damage()
+    assert_allclose(relay.compile(model)(X)[0], X + weights)
+    damage()
+    export(model, tmp_path / "model.so", BuildOptions())
+    assert_allclose(relay.compile(tmp_path / "model.so")(X)[0], X + weights)
+
+
+def test_sparse_products_use_the_same_cache(folder):
+    def product():
+        csr_products.on_cpu.cache_clear()
+        return (relay.sparse.array(np.float32([[0, 2], [1, 0]])) @ X).tolist()
+
+    assert product() == [6, -2]
+    [entry] = folder.iterdir()
+    whole, first = entry.read_bytes(), entry.stat().st_ino
+    assert (product(), entry.stat().st_ino) == ([6, -2], first)
+    entry.unlink()
+    entry.write_bytes(whole[:4096] + bytes(4096) + whole[8192:])
+    assert product() == [6, -2]
+    assert entry.read_bytes()[4096:8192] != bytes(4096)
+
+
+@pytest.mark.parametrize("exports", [False, True])
+def test_a_model_replaced_during_its_build_poisons_no_entry(tmp_path, exports):
+    path = tmp_path / "model.tflite"
+    path.write_bytes(MODEL)
+
+    def replace_it(stage):
+        path.write_bytes(samples.scatter())
+
+    if exports:
+        export(path, tmp_path / "model.so", BuildOptions(), on_stage=replace_it)
+    else:
+        relay.compile(path, on_stage=replace_it)
+    assert compile_and_run() == ([2, 3], False)
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_generous_limit_on_file_sizes_changes_nothing():
+    with file_size_limit(1 << 30):
+        assert [compile_and_run() for _ in range(2)] == [([2, 3], True), ([2, 3], False)]
+
+
+# The first stops LLVM, and the second only the linker.
+@pytest.mark.parametrize("room", [2000, 16000])
+def test_a_full_disk_is_a_warning_for_the_cache_and_an_error_for_an_export(room, folder, tmp_path):
+    with file_size_limit(room):
+        with pytest.warns(UserWarning, match="not cached"):
+            assert compile_and_run() == ([2, 3], True)
+        with pytest.raises(OSError):
+            export(MODEL, tmp_path / "model.so", BuildOptions(), cache=False)
+    assert list(tmp_path.rglob("*")) == [folder]
 
 
 def test_concurrent_builds_leave_one_whole_entry(folder):

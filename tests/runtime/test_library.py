@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 
 import relay_sparse as relay
 from relay_sparse import graph_executor
-from relay_sparse.driver import manifest_writer as describe
-from relay_sparse.runtime import library
+from relay_sparse.driver import manifest_writer
+from relay_sparse.runtime import host
 from tests.runtime import samples
 from tests.runtime.samples import W, X
 
@@ -39,7 +39,7 @@ def test_format_1(exported):
     vm = tvm.relax.VirtualMachine(tvm.runtime.load_module(exported), tvm.cpu())
     manifest = json.loads(vm["relay_sparse_manifest"]())
     assert vm["relay_sparse_format"]() == 1
-    assert set(manifest.pop("cpu_features")) == library.host_features()
+    assert set(manifest.pop("cpu_features")) == host.host_features()
     assert manifest == {
         "inputs": [{"name": "x", "alias": None, "shape": [2, 3], "dtype": "float32"}],
         "states": [],
@@ -131,9 +131,9 @@ def test_a_failed_export_leaves_the_old_file(tmp_path):
 
 
 def test_missing_cpu_features_are_named(exported, monkeypatch):
-    lacking = max(library.host_features())
-    others = library.host_features() - {lacking}
-    monkeypatch.setattr(library, "host_features", lambda: others)
+    lacking = max(host.host_features())
+    others = host.host_features() - {lacking}
+    monkeypatch.setattr(host, "host_features", lambda: others)
     with pytest.raises(relay.InvalidModelError, match=f"this machine lacks: {lacking};"):
         relay.load_module(exported)
     with pytest.raises(relay.InvalidModelError, match="this machine lacks"):
@@ -145,13 +145,65 @@ def test_missing_cpu_features_are_named(exported, monkeypatch):
     [
         (lambda data: b"", "not a shared library"),
         (lambda data: data[: len(data) // 2], "cut short"),
-        (lambda data: data[:18] + b"\xf3\0" + data[20:], "built for riscv64"),
+        (lambda data: data[:18] + b"\xf3\0" + data[20:], "damaged"),
+        (lambda data: data[:-4096] + bytes(4096), "damaged"),
+        (lambda data: data[:4096] + bytes(4096) + data[8192:], "damaged"),
     ],
 )
-def test_damaged_and_foreign_files(exported, tmp_path, damage, message):
+def test_damaged_files(exported, tmp_path, damage, message):
     (tmp_path / "bad.so").write_bytes(damage(exported.read_bytes()))
     with pytest.raises(relay.InvalidModelError, match=message):
         relay.load_module(tmp_path / "bad.so")
+
+
+def test_no_damage_goes_unnoticed_even_at_the_checksum(exported, tmp_path):
+    data, random = exported.read_bytes(), np.random.default_rng(0)
+    places = [*range(64), *range(len(data) - 64, len(data)), *random.integers(len(data), size=50)]
+    damaged = [data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :] for at in places]
+    damaged += [data[:-count] for count in [*range(1, 64), *range(64, 3000, 8)]]
+    damaged += [data[:-count] + bytes(count) for count in (16, 32, 48, 49, 3000)] + [data + b"0"]
+    for content in damaged:
+        (tmp_path / "bad.so").write_bytes(content)
+        with pytest.raises(relay.InvalidModelError):
+            relay.load_module(tmp_path / "bad.so")
+
+
+def test_a_stripped_file_still_opens(exported, tmp_path):
+    subprocess.run(["strip", exported, "-o", tmp_path / "stripped.so"], check=True)
+    assert_array_equal(relay.compile(tmp_path / "stripped.so")(X)[0], X * W)
+
+
+def test_a_file_for_another_architecture_is_named(exported, monkeypatch):
+    built_for = platform.machine()
+    monkeypatch.setattr(platform, "machine", lambda: "riscv64")
+    with pytest.raises(relay.InvalidModelError, match=f"built for {built_for} and this machine"):
+        relay.load_module(exported)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="links code for x86-64")
+@pytest.mark.parametrize(
+    ("options", "feature"),
+    [
+        ("-mcpu=bdver2", "fma4"),
+        ("-mattr=+xop", "xop"),
+        ("-mattr=+egpr", "egpr"),
+        ("-mattr=+avx10.2", "avx10.2"),
+        ("-mattr=+amx-fp8", "amx-fp8"),
+    ],
+)
+def test_each_extension_that_llvm_may_use_is_checked(tmp_path, options, feature):
+    if not host.missing_features([feature]):
+        pytest.skip(f"this CPU has {feature}")
+    relay.build(samples.scale_function(), f"llvm {options}").export_library(tmp_path / "other.so")
+    with pytest.raises(relay.InvalidModelError, match=f"lacks: .*{feature}"):
+        relay.load_module(tmp_path / "other.so")
+
+
+def test_an_unknown_extension_is_missing_and_an_old_bulldozer_file_is_recognised():
+    assert host.missing_features(["avx2048", *host.host_features()]) == ["avx2048"]
+    bulldozer = ("avx", "bmi", "f16c", "fma", "lzcnt", "popcnt", "sse4a")
+    assert "fma4" in host.with_unrecorded_features(bulldozer)
+    assert "fma4" not in host.with_unrecorded_features((*bulldozer, "avx2", "movbe"))
 
 
 def test_a_library_of_plain_tvm_or_of_a_later_format(tmp_path, monkeypatch):
@@ -160,7 +212,7 @@ def test_a_library_of_plain_tvm_or_of_a_later_format(tmp_path, monkeypatch):
     with pytest.raises(relay.InvalidModelError, match="not exported by relay-sparse"):
         relay.load_module(tmp_path / "plain.so")
 
-    monkeypatch.setattr(describe, "FORMAT", 2)
+    monkeypatch.setattr(manifest_writer, "FORMAT", 2)
     relay.build(relay.const(np.float32(1))).export_library(tmp_path / "later.so")
     with pytest.raises(relay.InvalidModelError, match="has format 2"):
         relay.load_module(tmp_path / "later.so")
