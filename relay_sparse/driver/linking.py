@@ -53,7 +53,8 @@ def write_library(
                 linker(destination, [*(addons or ()), *copies], **link_options)
             except RuntimeError as error:
                 reason = " ".join(dict.fromkeys(str(error).splitlines()))
-                raise OSError(f"could not link the library: {reason}") from error
+                tool = link_options.get("cc") or "the toolchain"
+                raise OSError(f"{tool} could not link the library: {reason}") from error
 
     with replacing(path) as scratch:
         # A limit on file sizes holds in memory too, and only writing an object tells its size.

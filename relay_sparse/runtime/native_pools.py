@@ -34,7 +34,7 @@ _SHARE_ALL_CORES = -3  # ThreadGroup::kSpecifyThreadShareAllCore
 _SPIN_COUNT, _SPIN_VARIABLE = 200, "TVM_THREAD_POOL_SPIN_COUNT"
 
 _RTLD_DI_TLS_DATA = 10
-_THREAD_LOCAL_BYTES = 640
+_THREAD_LOCAL_BYTES = 4096  # More than the runtime has; the search ends at the pool.
 # A ThreadPool: its size, the workers in use, then the two ends of its vector of queues.
 _POOL_HEAD = struct.Struct("ii8xPP")
 _WORKERS_OFFSET, _WORKERS_BYTES = 16, 32  # That vector, and the pointer to the threads.

@@ -1,11 +1,14 @@
 import contextlib
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import relay_sparse as relay
 from models.builder import ModelBuilder
+from relay_sparse.driver.compile import BuildOptions, export
 
 
 def count_to_the_input():
@@ -38,3 +41,15 @@ def test_ctrl_c_stops_an_endless_loop_and_leaves_the_model_usable():
         with pytest.raises(KeyboardInterrupt), ctrl_c_soon():
             model(1 << 60)
         assert model(100)[0] == 100
+
+
+def test_a_process_exits_cleanly_while_a_daemon_thread_loops(tmp_path):
+    export(count_to_the_input(), tmp_path / "loop.so", BuildOptions())
+    code = """
+import sys, threading, time
+import relay_sparse as relay
+threading.Thread(target=relay.compile(sys.argv[1], threads=1), args=[1 << 60], daemon=True).start()
+time.sleep(0.1)
+"""
+    done = subprocess.run([sys.executable, "-c", code, tmp_path / "loop.so"], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

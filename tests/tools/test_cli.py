@@ -87,10 +87,11 @@ def test_run_over_a_folder(command):
     assert_holds_the_answer("out/c.npz", 2 * X)
 
 
-def test_a_cached_run_imports_neither_the_importer_nor_the_passes(command):
+def test_a_cached_run_imports_neither_the_importer_nor_the_passes(command, monkeypatch):
+    monkeypatch.setenv("TVM_NUM_THREADS", "1")
     command("run layers.tflite")
     line = [sys.executable, "-X", "importtime", "-m", "relay_sparse", "run", "layers.tflite"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TVM_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(line, env=environment, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "tvm" in imported
