@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,7 +40,7 @@ class State:
 
     name: str
     tensor: int
-    initial: int
+    initial: int | None  # None stands for random bits.
     parameter: relax.Var
     latest: Value
 
@@ -65,6 +66,7 @@ class Graph:
             limits.DECODED_BYTES_ALLOWANCE + limits.DECODED_BYTES_PER_FILE_BYTE * len(model.content)
         )
         self._bytes_used = 0
+        self._shared: dict[int, relax.Expr] = {}
         self._caller: Graph | None = None
 
     def nested(self) -> Graph:
@@ -90,11 +92,21 @@ class Graph:
         if dtype is not None and self.dtype(value) == INDEX != storage_dtype(dtype):
             is_constant = isinstance(value, np.ndarray) and value.dtype != object
             value = value.astype(dtype) if is_constant else relax.op.astype(self.expr(value), dtype)
+        if isinstance(value, np.ndarray) and value.dtype != object and id(value) in self._shared:
+            return self._shared[id(value)]
         if isinstance(value, np.ndarray | np.generic):
             return self._constant(np.asarray(value))
         if isinstance(value, relax.Var | tvm.ir.GenericConst):
             return value
         return self.builder.emit(value)
+
+    @contextmanager
+    def sharing(self, made: Sequence[tuple[Value, relax.Expr]]) -> Iterator[None]:
+        """Within this, each array in `made` becomes its expression again, not a second weight."""
+        outer = self._shared
+        self._shared = outer | {id(value): expr for value, expr in made}
+        yield
+        self._shared = outer
 
     def shape(self, value: Value) -> list[Expr]:
         if isinstance(value, np.ndarray):
@@ -121,7 +133,13 @@ class Graph:
         return parameter
 
     def state(
-        self, key: object, name: str, tensor: int, shape: Sequence[Expr], dtype: str, initial: int
+        self,
+        key: object,
+        name: str,
+        tensor: int,
+        shape: Sequence[Expr],
+        dtype: str,
+        initial: int | None,
     ) -> State:
         """The state called `key`, declared on its first use."""
         if key not in self.states and self._caller is not None:

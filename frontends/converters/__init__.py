@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     images,
     layout,
     lstm,
+    norms,
     products,
     recurrent,
     reducers,

@@ -1,4 +1,4 @@
-"""Element-wise operators of one input, and normalisations along the last axis."""
+"""Element-wise operators of one input."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import numpy as np
 from tvm import relax, tirx
 
 from relay_sparse.kernels.scalars import Expr, is_float
-from relay_sparse.ops import reduce
 from relay_sparse.ops.activation import hard_swish
 
 from .. import arrays, quantization
@@ -18,6 +17,7 @@ from ..node import Node, Operand
 from ..symbolic import require, support
 from ..table import register_operator
 from . import integer_activations as integer
+from . import lookup_tables
 
 _RELAX_FORMS: dict[str, Callable[[relax.Expr], relax.Expr]] = {
     "ABS": relax.op.abs,
@@ -47,33 +47,31 @@ _RANGES = {
     "RELU_0_TO_1": (0.0, 1.0),
     "RELU_N1_TO_1": (-1.0, 1.0),
 }
-_QUANTIZED_FORMS = {
-    "ABS": integer.absolute,
-    "HARD_SWISH": integer.hard_swish,
-    "NEG": integer.negative,
-    "SQRT": integer.square_root,
-}
-_INT16_FORMS = {
-    **dict.fromkeys(("EXP", "LOG", "RSQRT"), integer.interpolated),
-    **dict.fromkeys(("LOGISTIC", "TANH"), integer.sigmoid_curve),
-}
-_L2_EPSILON = 1e-6
+_QUANTIZED_FORMS = {"ABS": integer.absolute, "NEG": integer.negative, "SQRT": integer.square_root}
+
+
+def _integer_form(node: Node, data: Operand) -> Callable[[Node, Operand], Value] | None:
+    """The converter for quantised `data`, unless that just goes through floats."""
+    if not data.is_quantized:
+        return None
+    tabulated = lookup_tables.FORMS[np.iinfo(data.dtype).bits]
+    return {**_QUANTIZED_FORMS, **tabulated}.get(node.operator.opcode)
 
 
 @register_operator(*_RELAX_FORMS)
 def unary(node: Node, data: Operand) -> Value:
     opcode = node.operator.opcode
     support((data.dtype == "bool") == (opcode == "LOGICAL_NOT"), f"{data.dtype} values here")
-    if data.is_quantized and opcode in _QUANTIZED_FORMS:
-        return _QUANTIZED_FORMS[opcode](node, data)
-    if data.dtype == "int16" and opcode in _INT16_FORMS:
-        return _INT16_FORMS[opcode](node, data)
+    if convert := _integer_form(node, data):
+        return convert(node, data)
     return quantization.through_floats(node, _RELAX_FORMS[opcode], data)
 
 
 @register_operator(*_SCALAR_FORMS)
 def unary_of_scalars(node: Node, data: Operand) -> Value:
     support(data.is_quantized or is_float(data.dtype), f"{data.dtype} values here")
+    if convert := _integer_form(node, data):
+        return convert(node, data)
     form = _SCALAR_FORMS[node.operator.opcode]
     return quantization.through_floats(
         node, lambda x: arrays.elementwise(node.graph, form, x), data
@@ -93,8 +91,8 @@ def relu(node: Node, data: Operand) -> Value:
 
 @register_operator("GELU")
 def gelu(node: Node, data: Operand) -> Value:
-    if data.dtype == "int16":
-        return integer.interpolated(node, data)
+    if convert := _integer_form(node, data):
+        return convert(node, data)
     form = relax.op.nn.gelu_tanh if node.options["approximate"] else relax.op.nn.gelu
     return quantization.through_floats(node, form, data)
 
@@ -121,36 +119,6 @@ def prelu(node: Node, data: Operand, alpha: Operand) -> Value:
         vector = graph.expr(arrays.reshape(graph, slopes, data.shape[-1:]))
         return relax.op.nn.prelu(data.expr, vector, axis=data.rank - 1)
     return arrays.elementwise(graph, lambda x, a: tirx.Select(x >= 0, x, x * a), data.expr, slopes)
-
-
-@register_operator("SOFTMAX")
-def softmax(node: Node, data: Operand) -> Value:
-    if data.dtype == "int16":
-        return integer.softmax(node, data)
-    beta = node.options["beta"]
-
-    def apply(x: relax.Expr) -> Value:
-        if beta != 1:
-            x = relax.op.multiply(x, relax.const(beta, node.graph.dtype(x)))
-        return relax.op.nn.softmax(x, axis=-1)
-
-    return quantization.through_floats(node, apply, data)
-
-
-@register_operator("LOG_SOFTMAX")
-def log_softmax(node: Node, data: Operand) -> Value:
-    return quantization.through_floats(node, relax.op.nn.log_softmax, data)
-
-
-@register_operator("L2_NORMALIZATION")
-def l2_normalization(node: Node, data: Operand) -> Value:
-    support(not node.options["fused_activation_function"], "a fused activation here")
-    if data.is_quantized:
-        return integer.l2_normalization(node, data)
-    data.expect("float32")
-    squares = reduce.sum(node.graph.expr(relax.op.square(data.expr)), -1, keepdims=True)
-    floor = relax.const(_L2_EPSILON, "float32")
-    return relax.op.divide(data.expr, relax.op.maximum(relax.op.sqrt(squares), floor))
 
 
 @register_operator("FAKE_QUANT")

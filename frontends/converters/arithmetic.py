@@ -11,14 +11,17 @@ import numpy as np
 from tvm import relax, tirx
 
 from relay_sparse.kernels import fixed_point, scans
+from relay_sparse.kernels.qnn import rescale as rescale_in_floats
 from relay_sparse.kernels.scalars import Expr, dtype_of, is_float
 from relay_sparse.ops import qnn
 
 from .. import arrays, quantization, symbolic
+from ..delegation import on_xnnpack
 from ..graph import Value
 from ..node import Node, Operand
 from ..symbolic import is_static, require, support
 from ..table import register_operator
+from .lookup_tables import quotient
 from .spectral import complex_product
 
 _RELAX_FORMS = {
@@ -113,6 +116,8 @@ def binary(node: Node, a: Operand, b: Operand) -> Value:
         return _quantized_sum(node, a, b, -1 if opcode == "SUB" else 1)
     if a.is_quantized and opcode == "MUL":
         return _quantized_product(node, a, b)
+    if a.is_quantized and opcode == "DIV":
+        return quotient(node, a, b)
     if a.is_quantized and opcode == "SQUARED_DIFFERENCE":
         return _quantized_squared_difference(node, a, b)
     if a.is_quantized and node.output.dtype == "bool":
@@ -185,8 +190,7 @@ def _comparable(node: Node, operand: Operand) -> relax.Expr:
 def _quantized_sum(node: Node, a: Operand, b: Operand, sign: int) -> Value:
     graph, output = node.graph, node.output
     ratios = [float(a.scale / output.scale), sign * float(b.scale / output.scale)]
-    # XNNPACK's arithmetic, within the range of scales that it takes.
-    if a.dtype != "int16" and all(2**-10 <= abs(ratio) < 2**8 for ratio in ratios):
+    if on_xnnpack(node):
         shift = 21 - math.frexp(max(map(abs, ratios)))[1]
         first, second = (round(ratio * 2**shift) for ratio in ratios)
         left, right = arrays.aligned(graph, a.expr, b.expr)
@@ -249,12 +253,16 @@ def _in_common_scale(
 
 
 def _quantized_product(node: Node, a: Operand, b: Operand) -> Value:
-    factor = fixed_point.split_factor(float(a.scale) * float(b.scale) / float(node.output.scale))
+    # XNNPACK forms the ratio of the scales in float32.
+    real = np.float32 if (is_delegated := on_xnnpack(node)) else np.float64
+    ratio = real(a.scale) * real(b.scale) / real(node.output.scale)
     store = quantization.store(node)
 
     def element(x: Expr, y: Expr) -> Expr:
         product = (x.astype("int32") - a.zero_point) * (y.astype("int32") - b.zero_point)
-        return store(fixed_point.rescale(product, *factor))
+        if is_delegated:
+            return store(rescale_in_floats(product, float(ratio), -(2**8), 2**8))
+        return store(fixed_point.rescale(product, *fixed_point.split_factor(ratio)))
 
     return arrays.elementwise(node.graph, element, a.expr, b.expr)
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import te, tirx
 
-from relay_sparse.kernels.scalars import Expr
+from relay_sparse.kernels.mel import mel_energies
+from relay_sparse.kernels.scalars import Expr, as_index
 
 from .. import arrays
 from ..graph import Value
 from ..node import Node, Operand
-from ..symbolic import all_of, is_static, maximum, require, support
+from ..symbolic import maximum, require
 from ..table import register_operator
-from .spectral import transform
+from .spectral import real_transform
 
 _LOWEST_ENERGY = 1e-12
+_MEL_CORNER_HERTZ = 700
 
 
 @register_operator("AudioSpectrogram")
@@ -25,20 +27,21 @@ def audio_spectrogram(node: Node, audio: Operand) -> Value:
     width, stride = (int(options.get(name, 0)) for name in ("window_size", "stride"))
     require(width > 1 and stride > 0, f"the window has size {width} and stride {stride}")
     length = 1 << (width - 1).bit_length()
-    shape = graph.settle([channels, maximum((samples - width) // stride + 1, 0), length, 2])
+    shape = graph.settle([channels, maximum((samples - width) // stride + 1, 0), length])
     graph.reserve(32 * width)
-    hann = (np.sin(np.pi * np.arange(width) / width) ** 2).astype("float32")
+    hann = np.sin(np.pi * np.arange(width) / width) ** 2
 
     def windowed(index: list[Expr], source: te.Tensor, window: te.Tensor) -> Expr:
-        channel, frame, tap, part = index
-        value = source(frame * stride + tap, channel) * window(tap)
-        return tirx.if_then_else(all_of(tap < width, part == 0), value, tirx.const(0.0))
+        channel, frame, tap = index
+        value = source(frame * stride + tap, channel).astype("float64") * window(tap)
+        return tirx.if_then_else(tap < width, value, _double(0))
 
     def magnitude(index: list[Expr], pairs: te.Tensor) -> Expr:
-        power = pairs(*index, 0) * pairs(*index, 0) + pairs(*index, 1) * pairs(*index, 1)
+        real, imaginary = pairs(*index, 0), pairs(*index, 1)
+        power = (real * real + imaginary * imaginary).astype("float32")
         return power if options.get("magnitude_squared") else tirx.sqrt(power)
 
-    spectrum = transform(graph, graph.generate(shape, windowed, audio.expr, hann), 2)
+    spectrum = real_transform(graph, shape, windowed, audio.expr, hann)
     return graph.generate([*shape[:2], length // 2 + 1], magnitude, spectrum)
 
 
@@ -47,27 +50,52 @@ def mfcc(node: Node, spectrogram: Operand, sample_rate: Operand) -> Value:
     graph = node.graph
     spectrogram.expect("float32")
     spectrogram.expect_rank(3)
-    bins, rate = spectrogram.shape[2], sample_rate.integer()
-    support(is_static(bins, rate), "a sample rate or a number of bins computed at run time")
-    low, high = (int(node.custom_options[f"{end}_frequency_limit"]) for end in ("lower", "upper"))
     bands = int(node.custom_options["filterbank_channel_count"])
     count = int(node.custom_options["dct_coefficient_count"])
-    require(0 <= low < high <= rate / 2, f"{low} to {high} Hz is no band at {rate} samples/s")
-    require(bins > 1 and 0 < count <= bands, f"{bands} bands cannot give {count} coefficients")
-    graph.reserve(64 * bands * (bins + count))
+    require(0 < count <= bands, f"{bands} bands cannot give {count} coefficients")
+    graph.reserve(64 * bands * count)
+    *frames, bins = spectrogram.shape
+    shape = graph.settle([*frames, count], (bins > 1, "the spectrogram has fewer than two bins"))
+    energies = graph.kernel(
+        lambda powers, places: mel_energies(powers, places, bands),
+        *(spectrogram.expr, _mel_places(node, bins, sample_rate, bands)),
+    )
+    logs = arrays.elementwise(
+        graph, lambda x: tirx.log(tirx.max(x, _double(_LOWEST_ENERGY))), energies
+    )
     angles = np.outer(np.arange(bands) + 0.5, np.arange(count)) * np.pi / bands
-    cosines = (np.sqrt(2 / bands) * np.cos(angles)).astype("float32")
-    filters = _mel_filters(bins, rate / 2 / (bins - 1), low, high, bands)
-    energies = relax.op.matmul(relax.op.sqrt(spectrogram.expr), graph.expr(filters))
-    logs = arrays.elementwise(graph, lambda x: tirx.log(tirx.max(x, _LOWEST_ENERGY)), energies)
-    return relax.op.matmul(logs, graph.expr(cosines))
+    cosines = np.sqrt(2 / bands) * np.cos(angles)
+    band = te.reduce_axis((as_index(0), as_index(bands)))
+    sums = graph.generate(
+        shape, lambda at, x, w: te.sum(x(*at[:2], band) * w(band, at[2]), band), logs, cosines
+    )
+    return arrays.cast(graph, sums, "float32")
 
 
-def _mel_filters(bins: int, hertz_per_bin: float, low: int, high: int, bands: int) -> np.ndarray:
-    """[bins, bands]: overlapping triangles, evenly spaced on the mel scale."""
-    numbers = np.arange(bins)
-    first, last = np.log1p(np.array([low, high]) / 700)
-    places = (np.log1p(numbers * hertz_per_bin / 700) - first) / (last - first) * (bands + 1)
-    triangles = np.maximum(1 - abs(places[:, None] - np.arange(1, bands + 1)), 0)
-    is_used = (numbers >= int(1.5 + low / hertz_per_bin)) & (numbers <= high / hertz_per_bin)
-    return (triangles * is_used[:, None]).astype("float32")
+def _mel_places(node: Node, bins: Expr, sample_rate: Operand, bands: int) -> Value:
+    """Where each bin lies among the bands, as `mel_energies` takes it."""
+    graph = node.graph
+    sample_rate.expect("int32")
+    low, high = (int(node.custom_options[f"{end}_frequency_limit"]) for end in ("lower", "upper"))
+    require(0 <= low < high < 2**30, f"{low} to {high} Hz is no band")
+    problem = f"the sample rate must be at least twice the upper limit of {high} Hz"
+    rate = arrays.reshape(graph, sample_rate.typed, [])
+    require(not arrays.is_known(rate) or rate >= 2 * high, problem)
+    first, last = np.log1p(np.array([low, high]) / _MEL_CORNER_HERTZ)
+
+    def place(index: list[Expr], rate: te.Tensor) -> Expr:
+        hertz_per_bin = rate().astype("float64") * 0.5 / as_index(bins - 1).astype("float64")
+        number = index[0].astype("float64")
+        mel = tirx.log(number * hertz_per_bin / _MEL_CORNER_HERTZ + 1)
+        is_used = tirx.all(
+            number >= tirx.floor(_double(low) / hertz_per_bin + 1.5),
+            number <= _double(high) / hertz_per_bin,
+        )
+        position = (mel - _double(first)) * _double((bands + 1) / (last - first))
+        return tirx.Select(is_used, position, _double(-1))
+
+    return graph.generate([bins], place, graph.checked(rate, lambda n, _: n >= 2 * high, problem))
+
+
+def _double(number: float) -> Expr:
+    return tirx.const(float(number), "float64")

@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from tvm import tirx
+from tvm import te, tirx
 
-from relay_sparse.kernels import fixed_point
-from relay_sparse.kernels.scalars import Expr, as_index, dtype_of
+from relay_sparse.kernels import fixed_point, qnn
+from relay_sparse.kernels.scalars import Expr, as_index, dtype_of, product, ravel
 
 from .. import arrays, quantization, sparsity
+from ..delegation import on_xnnpack
 from ..graph import Graph, Value
 from ..node import Node, Operand
 from ..symbolic import require
 from ..table import register_operator
 from .arithmetic import differs
 from .spectral import pack_complex, real_part
+
+_SIMD_VALUES = 16
 
 
 def dense_value(graph: Graph, operand: Operand) -> Value:
@@ -47,16 +50,40 @@ def dequantize(node: Node, data: Operand) -> Value:
 
 @register_operator("QUANTIZE")
 def quantize(node: Node, data: Operand) -> Value:
-    output = node.output
-    if data.dtype == "float32":
-        return quantization.quantize(node.graph, data.expr, output)
-    factor = fixed_point.split_factor(float(data.scale) / float(output.scale))
-    store = quantization.store(node)
+    if data.dtype != "float32":
+        return _requantize(node, data)
+    if not on_xnnpack(node):
+        return quantization.quantize(node.graph, data.expr, node.output)
+    store, inverse = quantization.store(node), float(1 / node.output.scale)
     return arrays.elementwise(
-        node.graph,
-        lambda x: store(fixed_point.rescale(as_index(x) - data.zero_point, *factor)),
-        data.expr,
+        node.graph, lambda x: store(qnn.rescale(x, inverse, -(2**8), 2**8)), data.expr
     )
+
+
+def _requantize(node: Node, data: Operand) -> Value:
+    graph, output, store = node.graph, node.output, quantization.store(node)
+    if on_xnnpack(node):
+        ratio = data.scale / output.scale
+        bits = 15 - max(math.frexp(ratio)[1], 0)  # XNNPACK's multiplier is an int16.
+        multiplier = int(np.rint(ratio * 2**bits))
+        offset = 2 ** (bits - 1) - data.zero_point * multiplier
+        return arrays.elementwise(
+            graph, lambda x: store((x.astype("int32") * multiplier + offset) >> bits), data.expr
+        )
+    factor = fixed_point.split_factor(float(data.scale) / float(output.scale))
+    is_8_bit = "int16" not in (data.dtype, output.dtype)
+    in_groups = product(data.shape) // _SIMD_VALUES * _SIMD_VALUES
+
+    def element(index: list[Expr], source: te.Tensor) -> Expr:
+        x = as_index(source(*index)) - data.zero_point
+        steps = fixed_point.rescale(x, *factor)
+        if is_8_bit and data.scale < output.scale:
+            # Whole groups of values go through SIMD code, which rounds halves up.
+            halves_up = fixed_point.rescale(x, *factor, fixed_point.shift_half_up)
+            steps = tirx.Select(ravel(index, data.shape) < in_groups, halves_up, steps)
+        return store(steps)
+
+    return graph.generate(data.shape, element, data.expr)
 
 
 @register_operator("CAST")

@@ -9,6 +9,7 @@ import tvm
 from tvm import relax
 
 from relay_sparse.kernels.scalars import Expr, in_range
+from relay_sparse.ops.composite import CompositeAttrs, composite
 
 from .. import arrays, calls
 from ..calls import Kind
@@ -251,6 +252,19 @@ def _as_declared(graph: Graph, output: Operand, parameter: relax.Var) -> Value:
 
 
 @register_operator("STABLEHLO_COMPOSITE")
-def composite(node: Node, *operands: Operand) -> list[Value]:
-    subgraph = node.options["decomposition_subgraph_index"]
-    return _values(node.inline(node.graph, subgraph, _values(operands)))
+def composite_(node: Node, *operands: Operand) -> list[Value]:
+    graph, options = node.graph, node.options
+    given = [x for x in operands if x.dtype != "resource"]
+    with graph.sharing([(x.value, x.expr) for x in given]):
+        outputs = node.inline(graph, options["decomposition_subgraph_index"], _values(operands))
+
+    def named(position: int, result: Operand) -> Value:
+        if arrays.is_known(result.value) or result.dtype == "resource":
+            return result.value
+        attributes = options["composite_attributes"] or ()
+        attrs = CompositeAttrs(
+            options["name"] or "", options["version"], attributes, position, len(outputs)
+        )
+        return composite(relax.Tuple([x.expr for x in given]), result.expr, attrs=attrs)
+
+    return [named(*output) for output in enumerate(outputs)]

@@ -1,4 +1,4 @@
-"""Pooling, resizing and local response normalisation of NHWC images."""
+"""Pooling and resizing of NHWC images."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from relay_sparse.kernels import fixed_point
 from relay_sparse.kernels.scalars import Expr, as_index
 
 from .. import arrays, quantization
+from ..delegation import on_xnnpack
 from ..graph import Graph, Value
 from ..node import Node, Operand
 from ..symbolic import all_of, clamp, divisor, is_static, maximum, minimum, require
@@ -172,8 +173,7 @@ def resize_bilinear(node: Node, data: Operand, size: Operand) -> Value:
         return relax.op.image.resize2d(
             data.expr, shape[1:3], layout="NHWC", coordinate_transformation_mode=mode
         )
-    # XNNPACK takes 8-bit images of constant size; otherwise LiteRT's own arithmetic holds.
-    is_delegated = data.dtype in ("int8", "uint8") and size.tensor.data is not None
+    is_delegated = on_xnnpack(node)
     if data.dtype in ("int8", "int16") and not is_delegated:
         return _resize_in_ten_bits(node, data, shape)
     offset = 0.5 if half_pixel else 0.0
@@ -236,20 +236,3 @@ def _mix(a: Expr, b: Expr, fraction: Expr) -> Expr:
 def _mix_fixed(a: Expr, b: Expr, fraction: Expr) -> Expr:
     weight = tirx.nearbyint(fraction * (1 << _WEIGHT_BITS)).astype("int32")
     return a * (1 << _WEIGHT_BITS) + (b - a) * weight
-
-
-@register_operator("LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalization(node: Node, data: Operand) -> Value:
-    graph, options = node.graph, node.options
-    data.expect("float32")
-    radius = minimum(options["radius"], data.shape[-1])
-    widths = [(0, 0)] * (data.rank - 1) + [(radius, radius)]
-    squares = arrays.pad(graph, relax.op.square(data.expr), widths, 0)
-    tap = te.reduce_axis((as_index(0), as_index(2 * radius + 1)))
-    sums = graph.generate(
-        data.shape, lambda index, x: te.sum(x(*index[:-1], index[-1] + tap), tap), squares
-    )
-    bias, alpha, beta = (tirx.const(options[name], "float32") for name in ("bias", "alpha", "beta"))
-    return arrays.elementwise(
-        graph, lambda x, total: x * tirx.pow(bias + alpha * total, -beta), data.expr, sums
-    )

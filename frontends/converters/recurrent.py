@@ -242,7 +242,7 @@ def svdf(
             lambda x: fixed_point.saturate(fixed_point.rescale(x, *factor), history.dtype),
             qnn.dense_accumulate(data.expr, feature_weights.expr, data.zero_point),
         )
-        taps, wide = arrays.cast(graph, time_weights.value, "int32"), "int32"
+        taps, wide = arrays.cast(graph, time_weights.value, "int64"), "int64"
 
     def shifted(index: list[Expr], old: Expr, new: Expr) -> Expr:
         row, position = index
@@ -264,10 +264,9 @@ def svdf(
     # LiteRT's integer kernel applies no activation, whatever the options say.
     factor = factor_of(history.scale * time_weights.scale / node.output.scale)
     zero_point = node.output.zero_point
-    return arrays.elementwise(
-        graph,
-        lambda x, offset: fixed_point.saturate(
-            fixed_point.rescale(x + offset, *factor) + zero_point, "int8"
-        ),
-        *(sums, offsets),
-    )
+
+    def element(x: Expr, offset: Expr) -> Expr:
+        total = (x + offset.astype(wide)).astype("int32")  # It wraps, as LiteRT's sum does.
+        return fixed_point.saturate(fixed_point.rescale(total, *factor) + zero_point, "int8")
+
+    return arrays.elementwise(graph, element, sums, offsets)

@@ -26,8 +26,9 @@ def _draw(node: Node, count: Expr, skipped: Expr | None = None) -> Value:
     place = node.subgraph.index, tensor.index
     # LiteRT keeps 32 bits of each seed.
     seeds = np.array([node.options["seed"], node.options["seed2"]]).astype("int32").tolist()
-    key, stream = seeds if any(seeds) else place
-    state = graph.state(("generator", *place), f"{tensor.name}/position", -1, [], INDEX, 0)
+    # With no seed, the generator starts at a position that each load or reset draws anew.
+    (key, stream), start = (seeds, 0) if any(seeds) else (place, None)
+    state = graph.state(("generator", *place), f"{tensor.name}/position", -1, [], INDEX, start)
     (blocks,) = graph.settle([ceil_div(count, philox.WORDS)])
     words = graph.kernel(lambda x: philox.random_words(x, blocks, key, stream), state.latest)
     advance = blocks if skipped is None else skipped

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from tvm import te, tirx
 
@@ -59,24 +61,62 @@ def rfft2d(node: Node, data: Operand, fft_length: Operand) -> Value:
     count, bins = product(batch), columns // 2 + 1
 
     def cropped_or_padded(index: list[Expr], source: te.Tensor) -> Expr:
-        image, row, column, part = index
-        inside = all_of(row < height, column < width, part == 0)
-        return tirx.if_then_else(inside, source(image, row, column), tirx.const(0.0))
+        inside = all_of(index[1] < height, index[2] < width)
+        return tirx.if_then_else(inside, source(*index), tirx.const(0.0)).astype("float64")
 
     images = arrays.reshape(graph, data.expr, [count, height, width])
-    shape = graph.settle([count, rows, columns, 2])
-    spectrum = transform(graph, graph.generate(shape, cropped_or_padded, images), 2)
-    spectrum = transform(graph, arrays.crop(graph, spectrum, [0] * 4, [count, rows, bins, 2]), 1)
-    packed = graph.generate(
-        [count, rows, bins], lambda index, x: pack_complex(x(*index, 0), x(*index, 1)), spectrum
+    spectrum = real_transform(graph, [count, rows, columns], cropped_or_padded, images)
+
+    def packed(index: list[Expr], pairs: te.Tensor) -> Expr:
+        return pack_complex(*(pairs(*index, part).astype("float32") for part in (0, 1)))
+
+    numbers = graph.generate([count, rows, bins], packed, _transform(graph, spectrum, 1))
+    return arrays.reshape(graph, numbers, [*batch, rows, bins])
+
+
+def real_transform(
+    graph: Graph, shape: list[Expr], sample: Callable[..., Expr], *values: Value
+) -> Value:
+    """The transform along the last axis of the float64 `sample(index, *tensors)` of `shape`.
+
+    The result is [..., length / 2 + 1, (real, imaginary)]. LiteRT works in doubles too: in float32
+    the quiet bins of a clean tone are only rounding noise, which a logarithm then magnifies.
+    """
+    *lines, length = graph.settle(shape)
+    zero, half = tirx.const(0, "float64"), length // 2
+    if length == 1:
+        return graph.generate(
+            [*lines, 1, 2],
+            lambda at, *x: tirx.Select(at[-1] == 0, sample(at[:-1], *x), zero),
+            *values,
+        )
+    # The even and the odd samples go through one complex transform of half the length.
+    paired = graph.generate(
+        [*lines, half, 2], lambda at, *x: sample([*at[:-2], 2 * at[-2] + at[-1]], *x), *values
     )
-    return arrays.reshape(graph, packed, [*batch, rows, bins])
+
+    def separated(index: list[Expr], z: te.Tensor, roots: te.Tensor) -> Expr:
+        *line, k, part = index
+        (a, b), (c, d) = ([z(*line, at % half, i) for i in (0, 1)] for at in (k, length - k))
+        cosine, sine = roots(2 * k), roots(2 * k + 1)
+        real = (a + c) + cosine * (b + d) - sine * (c - a)
+        imaginary = (b - d) + cosine * (c - a) + sine * (b + d)
+        return tirx.Select(part == 0, real, imaginary) * 0.5
+
+    halved = _transform(graph, paired, len(lines))
+    return graph.generate([*lines, half + 1, 2], separated, halved, _roots(graph, length))
 
 
-def transform(graph: Graph, pairs: Value, axis: int) -> Value:
+def _roots(graph: Graph, length: int) -> np.ndarray:
+    """exp(-2 pi i k / length) for k up to length / 2, as real and imaginary parts in turn."""
+    graph.reserve(32 * length)
+    roots = np.exp(-2j * np.pi * np.arange(length // 2 + 1) / length)
+    roots[-1] = -1
+    return roots.view("float64")
+
+
+def _transform(graph: Graph, pairs: Value, axis: int) -> Value:
     length = graph.shape(pairs)[axis]
     if length == 1:
         return pairs
-    graph.reserve(32 * length)
-    roots = np.exp(-2j * np.pi * np.arange(length // 2) / length).astype("complex64")
-    return graph.kernel(lambda x, w: fourier_transform(x, w, axis), pairs, roots.view("float32"))
+    return graph.kernel(lambda x, w: fourier_transform(x, w, axis), pairs, _roots(graph, length))

@@ -41,4 +41,4 @@ def fourier_transform(data: te.Tensor, roots: te.Tensor, axis: int) -> te.Tensor
 
         k.each(product(out.shape[:axis]) * inner, out.size * stages, transform)
 
-    return extern("fourier", [data, roots], [(list(data.shape), "float32")], body)[0]
+    return extern("fourier", [data, roots], [(list(data.shape), str(data.dtype))], body)[0]

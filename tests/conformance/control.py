@@ -55,6 +55,17 @@ def branches(c):
     )
 
 
+def cases(c):
+    x, rows = c.data([3, 4], open_axes=[0]), [([None, 4], "float32")]
+    branches = [
+        _subgraph(c, rows, lambda b, x, opcode=opcode: [b.op(opcode, x, out=b.tensor([None, 4]))])
+        for opcode in ("NEG", "ABS", "SIN")
+    ]
+    for index in (*map(c.feed, (0, 1, 2, 3, -1)), 1, -5):
+        out = c.tensor([None, 4])
+        c.check("STABLEHLO_CASE", index, x, out=out, branch_subgraph_indices=branches)
+
+
 def loops(c):
     x, weights = c.data([2, 4]), c.random([4, 4])
     rows, matrix = ([2, 4], "float32"), ([4, 4], "float32")

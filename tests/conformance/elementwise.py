@@ -6,6 +6,12 @@ from tflite import ActivationFunctionType as Activation
 SPECIALS = np.array([np.nan, np.inf, -np.inf, -0.0, 0.0, 0.5, 1.5, 2.5, -0.5, -1.5], "float32")
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 RELUS = ("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1")
+MFCC_OPTIONS = {
+    "lower_frequency_limit": 120,
+    "upper_frequency_limit": 3900,
+    "filterbank_channel_count": 14,
+    "dct_coefficient_count": 9,
+}
 
 
 def float_unary(c):
@@ -59,6 +65,7 @@ def float_binary(c):
     column, row = c.feed(SPECIALS[:, None]), c.feed(SPECIALS)
     for opcode in COMPARISONS:
         c.check(opcode, column, row, out="bool")
+    c.check("FLOOR_DIV", c.feed([1.0, 2.0, -1.0]), 0.1)  # In float32, 1 / 0.1 rounds up to 10.
 
 
 def integer_and_bool(c):
@@ -94,8 +101,63 @@ def casts(c):
     c.check("DEQUANTIZE", c.data([5], "float16"), out="float32")
 
 
+def casts_that_saturate(c):
+    edges = [2.0**n + step for n in (7, 8, 15, 16, 31, 32, 63) for step in (-0.5, 0, 300)]
+    values = np.r_[SPECIALS, edges, np.negative(edges), 1e30].astype("float32")
+    for source in (c.feed(values), c.constant(values), c.feed(values.astype("float64"))):
+        for dtype in ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64"):
+            c.check("CAST", source, out=dtype)
+    c.check("CAST", c.feed(np.array([np.nan, -np.inf, 65504, -7.5], "float16")), out="int16")
+
+
+def narrow_and_half_results(c):
+    x = c.data([2, 8], low=-4, high=4)
+    c.check("DEQUANTIZE", c.op("QUANTIZE", x, out=c.quantized("int4", 0.25, 1)), out="float32")
+    for dtype in ("int4", "int2"):
+        c.check("CAST", c.op("CAST", c.data([8], low=-20, high=20), out=dtype), out="float32")
+    c.check("DEQUANTIZE", c.data([16], "int8", scale=0.02), out="float16", slack=2e-3)
+    table = c.constant(c.random([3, 8], "int8"), scale=[0.1, 0.02, 0.003])
+    c.check("EMBEDDING_LOOKUP", c.feed([2, 0]), table, out="float16", slack=2e-3)
+
+
+def operators_that_ignore_scales(c):
+    a = c.data([40], "int8", scale=0.1, zero_point=3)
+    b = c.data([4, 1], "int8", 1, 6, scale=0.2, zero_point=-2)
+    for opcode in ("FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT", "MINIMUM"):
+        c.check(opcode, a, b, out=c.quantized("int8", 0.3))
+
+
+def power_of_two_scales(c):
+    coarse, fine = (c.data([64], "int16", scale=2.0**n) for n in (-12, -15))
+    for opcode in ("ADD", "SUB"):
+        for pair in ((coarse, fine), (fine, coarse)):
+            for is_set in (True, False):
+                c.check(opcode, *pair, out=c.like(coarse), pot_scale_int16=is_set)
+
+
+def quantized_division(c):
+    for dtype, zero_point in (("int8", -3), ("uint8", 131)):
+        values = np.arange(256).astype(dtype)
+        a = c.feed(values[::5, None], scale=0.031, zero_point=zero_point)
+        b = c.feed(values[values != zero_point], scale=0.017, zero_point=zero_point)
+        c.check("DIV", a, b, out=c.quantized(dtype, 0.05, zero_point))
+    a, b = c.data([16_000], "int16", scale=3e-4), c.random([16_000], "int16") | 1
+    c.check("DIV", a, c.feed(b, scale=7e-4), out=c.quantized("int16", 3.1e-5))
+
+
+def logarithms_of_a_clean_tone(c):
+    """Most bins of the spectrum are far below the rounding error of a float32 transform."""
+    tone = np.sin(2 * np.pi * 8 * np.arange(256) / 256) + 1e-6 * c.random([256], "float64")
+    spectrum = c.op("RFFT2D", c.feed(tone[None], "float32"), [1, 256], out="complex64")
+    c.check("LOG", c.op("COMPLEX_ABS", spectrum, out="float32"))
+    window = {"window_size": 256, "stride": 256, "magnitude_squared": True}
+    spectrogram = c.op("AudioSpectrogram", c.feed(tone[:, None], "float32"), custom=window)
+    c.check("LOG", spectrogram)
+    c.check("Mfcc", spectrogram, 8000, custom=MFCC_OPTIONS)
+
+
 def spectra(c):
-    for shape, length in (([3, 1, 50], [1, 64]), ([2, 9, 5], [8, 4])):
+    for shape, length in (([3, 1, 50], [1, 64]), ([2, 9, 5], [8, 4]), ([3, 3], [4, 2])):
         spectrum = c.check("RFFT2D", c.data(shape), length, out="complex64")
         flat = c.op("RESHAPE", spectrum, [-1])
         c.check("MUL", flat, c.constant(np.complex64(0.5 - 0.25j)), fused_activation_function=0)
@@ -108,9 +170,8 @@ def audio(c):
     for squared in (False, True):
         window = {"window_size": 100, "stride": 45, "magnitude_squared": squared}
         spectrogram = c.check("AudioSpectrogram", samples, custom=window)
-    bands = {"lower_frequency_limit": 120, "upper_frequency_limit": 3900}
-    counts = {"filterbank_channel_count": 14, "dct_coefficient_count": 9}
-    c.check("Mfcc", spectrogram, 8000, custom=bands | counts)
+    for rate in (8000, c.feed([7800]), c.feed(44100)):
+        c.check("Mfcc", spectrogram, rate, custom=MFCC_OPTIONS)
 
 
 def _quantized_elementwise(c, dtype, middle, unit):
@@ -130,13 +191,12 @@ def _quantized_elementwise(c, dtype, middle, unit):
             a,
             b,
             out=out(),
-            slack=offset,
             fused_activation_function=1,
             pot_scale_int16=False,
         )
     c.check("MUL", a, b, out=out(), fused_activation_function=Activation.RELU6)
     c.check("QUANTIZE", c.data([99], low=-9, high=9), out=out())
-    c.check("QUANTIZE", a, out=out(), slack=1)
+    c.check("QUANTIZE", a, out=out())
     c.check("DEQUANTIZE", a, out="float32")
     c.check("MAXIMUM", a, c.data([40], dtype, **scaled(0.031, 5)))
     c.check("RELU", a, out=out())
@@ -163,7 +223,11 @@ def int8_elementwise(c):
     for opcode in ("ELU", "EXP", "GELU", "ABS", "NEG"):
         c.check(opcode, a, out=out())
     c.check("SQUARED_DIFFERENCE", a, b, out=out(0.2))
-    c.check("QUANTIZE", a, out=c.quantized("uint8", 0.031, 133))
+    c.check("QUANTIZE", c.data([40], "int8", scale=0.031), out=c.quantized("uint8", 0.031, 128))
+
+
+def per_channel_constant(c):
+    c.kernels = "builtin"  # Under XNNPACK, a dequantised constant as an output spoils the others.
     per_channel = c.constant(c.random([3, 4], "int8"), scale=[0.1, 0.2, 0.3])
     c.check("DEQUANTIZE", per_channel, out="float32")
 

@@ -1,5 +1,6 @@
 """Models with state. Each function fills a `Case`."""
 
+import numpy as np
 from tflite import ActivationFunctionType as Activation
 
 BATCH, TIME, DEPTH, CELLS = 2, 5, 6, 8
@@ -106,6 +107,16 @@ def integer_cells(c):
         rank=2,
         fused_activation_function=1,
     )
+
+
+def svdf_whose_sum_overflows(c):
+    step = c.feed([[127, 127]], "int8", scale=1.0)
+    features = c.constant(np.full([1, 2], 127, "int8"), scale=1.0)
+    taps = c.constant(np.full([1, 4], 32767, "int16"), scale=1e-4)
+    history = c.tensor([1, 4], "int16", scale=1.0, variable=True)
+    operands = features, taps, c.constant([2**30], scale=1e-4), history
+    out = c.quantized("int8", 2000.0)
+    c.check("SVDF", step, *operands, out=out, rank=1, fused_activation_function=1)
 
 
 def bidirectional_cells(c):
