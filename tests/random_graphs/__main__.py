@@ -1,7 +1,7 @@
 """Checks random graphs: `python -m tests.random_graphs [SEEDS]`, as in `7` or `1000:4000`.
 
-Each failure is printed with the command that repeats it. A run of 500 seeds or more also fails if it
-misses a tuned kernel.
+Each failure is printed with the command that repeats it. A run of 500 seeds or more also fails if
+it misses a tuned kernel.
 """
 
 import argparse
@@ -37,11 +37,12 @@ def main():
     chosen = {name: getattr(options, name) for name in ("target", "threads", "steps")}
     chosen = {name: value for name, value in chosen.items() if value}
     trials = [replace(trial.trial_of(seed), **chosen) for seed in options.seeds]
-    statuses, rules = Counter(), Counter()
+    statuses, seeds = Counter(), {name: [] for name in sorted(trial.KERNELS)}
     for one, outcome in surviving(trial.run, trials, _SECONDS_PER_GRAPH, options.jobs):
         outcome = outcome or trial.Outcome(one, "FAIL", "the process crashed or hung")
         statuses[outcome.status] += 1
-        rules.update(outcome.rules)
+        for name in outcome.rules:
+            seeds.setdefault(name, []).append(one.seed)
         if outcome.status == "FAIL" or len(trials) == 1:
             print(outcome, flush=True)
         elif outcome.status == "skip":
@@ -50,9 +51,14 @@ def main():
             options.save.mkdir(parents=True, exist_ok=True)
             content = generate(one.seed, outcome.trial.steps).content
             (options.save / f"seed_{one.seed}.tflite").write_bytes(content)
-    print("Kernels:", ", ".join(f"{name} {count}" for name, count in sorted(rules.items())))
+    for name, found in seeds.items():
+        if found or len(trials) > 1:
+            print(f"{name}: reached by {len(found)} graphs, such as {found[:4]}")
     print(", ".join(f"{statuses[status]} {status}" for status in ("pass", "skip", "FAIL")))
-    return int(statuses["FAIL"] > 0)
+    missed = [name for name, found in seeds.items() if not found]
+    if is_incomplete := missed and len(trials) >= _ENOUGH_FOR_EVERY_RULE:
+        print(f"FAIL: no graph reached {', '.join(missed)}")
+    return int(statuses["FAIL"] > 0 or bool(is_incomplete))
 
 
 if __name__ == "__main__":

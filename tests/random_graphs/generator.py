@@ -10,6 +10,7 @@ from tests.random_graphs.graph import Graph, Value
 from tests.random_graphs.number_types import TYPES
 
 MOST_STEPS = 4
+_WIDEST = 4096  # A product over more would take most of the time.
 _COMMON_TYPES = ["float32"] * 5 + ["int8 per channel"] * 2 + ["uint8"]
 
 
@@ -33,8 +34,9 @@ def residual(g, x):
 
 def padded_shortcut(g, x):
     extra = g.pick(1, 2, 3, 3, 8)
+    shortcut = layers.pad(g, x, extra) if g.chance(0.7) else None  # Before the layer, or after.
     y = layers.conv(g, x, x.channels + extra, g.pick(None, (1, 1)), keeps_size=True)
-    return layers.binary(g, y, layers.pad(g, x, extra), "ADD")
+    return layers.binary(g, y, shortcut or layers.pad(g, x, extra), "ADD")
 
 
 def bottleneck(g, x):
@@ -70,6 +72,22 @@ def flatten(g, x):
     return layers.dense(g, layers.reshape(g, x, *g.pick((-1,), (-1, x.channels))))
 
 
+def reshaped_epilogue(g, x):
+    """A layer, a reshape, and then what could have run in the layer's kernel."""
+    if 1 in g.open_axes:
+        return layers.activation(g, x)
+    y = (layers.conv if len(x.shape) == 4 else layers.dense)(g, x)
+    halves = (-1, y.channels // 2) if y.channels % 2 == 0 else (1, 1, -1)
+    y = layers.reshape(g, y, *g.pick((-1,), (-1, y.channels), (-1, 1, y.channels), halves))
+    return g.pick(layers.activation, broadcast)(g, y)
+
+
+def sparse_features(g, x):
+    if len(x.shape) != 2 or not g.is_float or g.open_axes or x.channels > 128:
+        return layers.dense(g, x)
+    return g.pick(layers.dense, layers.dense, layers.row_sums)(g, layers.scatter(g, x, 4096))
+
+
 def attention(g, x):
     if len(x.shape) != 3 or x.shape[1] > 64 or g.numbers.activations == "uint8":
         return layers.dense(g, x)
@@ -83,9 +101,12 @@ IMAGE_STEPS = (
     *(layers.pool, layers.resize, layers.depth_to_space, layers.dense, broadcast),
     *map(conv_then, (layers.activation, layers.pool, layers.mean, layers.resize)),
     *(layers.activation, residual, bottleneck, gate, branches, padded_window),
-    *(enlarged_pointwise, flatten),
+    *(enlarged_pointwise, flatten, reshaped_epilogue, layers.transposed_conv, bottleneck),
 )
-ROW_STEPS = (*[layers.dense] * 4, layers.activation, layers.softmax, broadcast, residual, attention)
+ROW_STEPS = (
+    *[layers.dense, layers.dense, attention, sparse_features] * 2,
+    *(layers.activation, layers.softmax, broadcast, residual, reshaped_epilogue),
+)
 
 
 @dataclass(frozen=True)
@@ -142,6 +163,8 @@ def generate(seed, most_steps=MOST_STEPS):
     x.reach[:, *marked] = True
     outputs = []
     for _ in range(steps):
+        if x.channels > _WIDEST:
+            break
         x = g.pick(*(IMAGE_STEPS if len(x.shape) == 4 else ROW_STEPS))(g, x)
         if g.chance(0.1):  # A second reader keeps a value from being fused away.
             outputs.append(g.pick(*g.values))

@@ -41,6 +41,7 @@ class Graph:
         self.builder = ModelBuilder()
         self.inputs, self.values, self.log = [], [], []
         self.squarings = 0
+        self.is_symmetric = self.chance(0.35)  # Some fusions need a zero point of 0.
 
     @property
     def is_float(self):
@@ -56,7 +57,8 @@ class Graph:
         """An activation. It stores its true shape, from which LiteRT decides what XNNPACK takes."""
         dtype, details = self.numbers.activations, {}
         if not self.is_float:
-            centre = 128 * (dtype == "uint8") + self.pick(0, -128, *self.rng.integers(-40, 40, 4))
+            shift = 0 if self.is_symmetric else self.pick(0, -128, *self.rng.integers(-40, 40, 4))
+            centre = 128 * (dtype == "uint8") + shift
             details = {
                 "scale": scale or self.rng.uniform(0.02, 0.05) / (256 if dtype == "int16" else 1),
                 "zero_point": (centre if zero_point is None else zero_point) * (dtype != "int16"),
@@ -122,6 +124,8 @@ class Graph:
             numbers = number_types.TYPES["dynamic-range per channel"]
         if numbers.weights == "int4" and not is_matrix and self.is_float:
             numbers = replace(numbers, weights="int8")
+        if axis and numbers.is_dynamic:  # LiteRT's depthwise kernel reads a scale per channel.
+            numbers = replace(numbers, per_channel=True)
         scales = None
         if numbers.blockwise:
             tensor, is_sparse = number_types.store_blocks(b, reals), False

@@ -73,6 +73,23 @@ def depthwise(g, x, keeps_size=False):
     return g.op("DEPTHWISE_CONV_2D", x, weights, bias, reach=reach, note=note, **options)
 
 
+def transposed_conv(g, x):
+    batch, height, width, _ = x.shape
+    if math.prod(x.shape[:3]) * 4 > _MOST_PIXELS or g.open_axes or g.numbers.weights == "int4":
+        return conv(g, x)
+    size, stride, channels = g.pick(2, 3, 4), g.pick(1, 2, 2), g.pick(*CHANNELS[:-2])
+    weights, bias, kept, note = g.weights(x, (channels, size, size, x.channels))
+    extents = [(n - 1) * stride + size for n in (height, width)]
+    reach = np.zeros((2, batch, *extents, channels), bool)
+    for row, column in np.ndindex(size, size):
+        places = reach[:, :, row::stride, column::stride][:, :, :height, :width]
+        places |= _connect("knhwc,koc->knhwo", x.reach, kept[:, :, row, column])
+    reach |= g.rounded(x, (1, 2, 3))
+    operands = list(reach.shape[1:]), weights, x, bias
+    options = {"padding": VALID, "stride_h": stride, "stride_w": stride}
+    return g.op("TRANSPOSE_CONV", *operands, reach=reach, note=note, **options)
+
+
 def pool(g, x):
     size, strides, dilation, padding = _geometry(g, x, size=g.pick(None, (2, 2)), dilates=False)
     return g.op(
@@ -181,6 +198,23 @@ def dense(g, x, units=None):
         options["asymmetric_quantize_inputs"] = g.chance(0.7)
     bias = None if g.chance(0.2) and "sparse" not in note else bias
     return g.op("FULLY_CONNECTED", x, weights, bias, reach=reach, note=note, **options)
+
+
+def scatter(g, x, width):
+    """Each element of a matrix goes to a random place in a row of `width` zeros."""
+    rows, count = x.shape
+    places = [(r, int(c)) for r in range(rows) for c in g.rng.choice(width, count, replace=False)]
+    places = np.int32(sorted(places))
+    values = g.op("RESHAPE", x, [-1], reach=x.reach.reshape(2, -1))
+    reach = np.zeros((2, rows, width), bool)
+    reach[:, *places.T] = values.reach
+    return g.op(
+        "SPARSE_TO_DENSE", g.builder.constant(places), [rows, width], values, 0.0, reach=reach
+    )
+
+
+def row_sums(g, x):
+    return g.op("SUM", x, [-1], reach=x.reach.any(-1, keepdims=True), keep_dims=True)
 
 
 def matmul(g, x, y, adj_y):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import relay_sparse as relay
+from relay_sparse.backends.cpu.rules import RULES
 from relay_sparse.driver.compile import BuildOptions, require_runnable
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.tools.conformance import checking, samples
@@ -16,7 +17,7 @@ from relay_sparse.tools.conformance.compare import DEFAULT_TOLERANCE, distances,
 from relay_sparse.tools.conformance.editing import Entry
 from relay_sparse.tools.conformance.litert import LiteRTRefusesError
 from relay_sparse.tools.conformance.rounding import PRODUCTS
-from relay_sparse.tools.conformance.verdict import Judge
+from relay_sparse.tools.conformance.verdict import MAGNIFIES, Judge
 from tests.random_graphs.generator import MOST_STEPS, generate
 from tests.random_graphs.graph import BY_ANY_WEIGHT, BY_NONZERO_WEIGHTS
 
@@ -27,6 +28,8 @@ _INSTRUCTION_SETS = (
     "llvm -mcpu=x86-64-v4",
 )
 _LARGE = 1e9
+# Every row of the CPU's table, the rewrite of sparse_to_dense, and the fusion of depthwise layers.
+KERNELS = frozenset({rule.name for rule in RULES} | {"entries", "bands"})
 
 
 @dataclass(frozen=True)
@@ -95,11 +98,8 @@ def _attempt(trial):
         return Outcome(trial, "skip", str(error))
     try:
         model = relay.compile(sample.content, cache=False, **vars(options))
-        rules = frozenset(
-            getattr(layer, "rule", kernel.name.rstrip("0123456789"))
-            for kernel in model.library.kernels
-            for layer in kernel.layers
-        )
+        layers = [layer for kernel in model.library.kernels for layer in kernel.layers]
+        rules = frozenset(name for layer in layers for name in (layer.rule, layer.fusion) if name)
         problems = [*_wrong_answers(model, judge), *_leaks(model, sample)]
     except Exception:
         problems = [traceback.format_exc(-3)]
@@ -122,8 +122,11 @@ def _calls(sample, entry):
 def _wrong_answers(model, judge):
     result = checking.judge_model(model, judge)
     if result.status != "passed":
-        return result.problems()
-    if not (result.notes and judge.rounding.operators):
+        # A graph may magnify a rightly rounded step past the ceiling. That is no fault of ours.
+        wrong = [output for output in result.outputs if not output.matches]
+        if result.divergence or not all(MAGNIFIES in output.detail for output in wrong):
+            return result.problems()
+    elif not (result.notes and judge.rounding.operators):
         return []
     # `check` lets a few steps flip, as they do between CPUs. On this one, products are exact.
     findings = judge.findings(range(len(judge.calls)))

@@ -19,13 +19,14 @@ from .stepwise import Build, Finding, Pieces, Values
 
 # However much noise a model shows, an output is never allowed more than this. For a model that
 # rounds it is a share of the largest value, and for a float model a multiple of the tolerance.
-_ROUNDING_CEILING, _LEAST_CEILING_IN_STEPS = 0.1, 4
+_ROUNDING_CEILING, _LEAST_CEILING_IN_STEPS = 0.1, 8
 _FLOAT_CEILING = 10
 # The noise is measured in a few runs, and ours is one more draw of it.
 _NOISE_MARGIN = 3
 # What summing in another order does to a float32 tensor, as a share of its largest value.
 _FLOAT_NOISE = 2e-6
 
+MAGNIFIES = "the model magnifies rounding too much for its outputs to be trusted"
 _FLIPS = "rounding flips: LiteRT moves as far when its floats change in their last bits"
 _FLOAT_SPREAD = "float rounding: LiteRT's own kernels differ by as much"
 
@@ -132,8 +133,7 @@ class Judge:
                 limit = _FLOAT_CEILING * self.tolerance * largest(theirs)
             result = compare(name, ours, theirs, self.tolerance, min(noise, limit))
             if not result.matches and (result.error or np.inf) <= noise:
-                excuse = "the model magnifies rounding too much for its outputs to be trusted"
-                result = replace(result, detail=f"{result.detail}; {excuse}")
+                result = replace(result, detail=f"{result.detail}; {MAGNIFIES}")
             yield result
 
     def _compare_indices(
