@@ -71,7 +71,7 @@ class GraphModule:
         module = self.module
         plan = module.plan
         # The executor's own call would cost a small operator more than its kernel does.
-        if plan and plan.rerun and pool.requested == module.threads:
+        if plan is not None and plan.rerun is not None and pool.requested == module.threads:
             try:
                 plan.rerun()
             except BaseException:

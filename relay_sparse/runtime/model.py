@@ -83,7 +83,7 @@ class CompiledModel:
             results, outputs = executor.run(), Outputs()
             outputs.names = self.output_names
             plan = executor.plan
-            if not plan or not plan.views:
+            if plan is None or plan.views is None:
                 return _copy_results(executor, results, outputs)
             for key, view in plan.views:
                 outputs[key] = view.copy()

@@ -217,6 +217,19 @@ def test_a_fork_waits_for_what_another_thread_is_doing(work):
     thread.join()
 
 
+def test_a_build_that_folds_a_constant_neither_pins_its_caller_nor_starts_workers():
+    def build_and_look():
+        cores, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+        twos = relay.add(relay.const(ONES), relay.const(ONES))
+        x = relay.var("x", shape=ONES.shape)
+        library = relay.build(relay.Function([x], relay.add(x, twos)))
+        assert os.sched_getaffinity(0) == cores
+        assert set(os.listdir("/proc/self/task")) <= before
+        return library
+
+    assert (CompiledModel(on_a_new_thread(build_and_look))(ONES)[0] == 3).all()
+
+
 def test_sparse_products_back_off_too(monkeypatch):
     matrix = relay.sparse.array(ONES)
     clock, preemptions = itertools.count(time.perf_counter()), itertools.count(0, 10**9)
