@@ -13,7 +13,7 @@ from ..backends.targets import resolve_target
 from ..kernels.builder import Kernel
 from ..kernels.csr import Csr, Product
 from ..kernels.scalars import INDEX
-from ..ops import expressions as expr
+from ..ops import expressions
 from ..ops.csr import product
 from ..passes.pipeline import compile_module
 from ..runtime import cuda
@@ -65,7 +65,7 @@ def _cpu_function(target: Target, dtype: str, index_dtype: str, rank: int) -> ti
 @functools.cache
 def on_gpu(device: Any, dtype: str, index_dtype: str) -> Callable[..., tvm.runtime.Tensor]:
     """(data, indices, indptr, x) -> product, all of them tensors on `device`."""
-    stored = expr.Any()
+    stored = expressions.Any()
     layouts = [
         ([stored], dtype),
         ([stored], index_dtype),
@@ -73,10 +73,12 @@ def on_gpu(device: Any, dtype: str, index_dtype: str) -> Callable[..., tvm.runti
         ([None, None], dtype),
     ]
     *matrix, dense = params = [
-        expr.var("operand", shape=shape, dtype=kind) for shape, kind in layouts
+        expressions.var("operand", shape=shape, dtype=kind) for shape, kind in layouts
     ]
     with BUILD_LOCK:
-        mod = expr.as_module(expr.Function(params, product(Csr(*matrix), dense, Product())))
+        mod = expressions.as_module(
+            expressions.Function(params, product(Csr(*matrix), dense, Product()))
+        )
         executable = compile_module(mod, Target.from_device(device))
         vm = cuda.allocating(tvm.relax.VirtualMachine, executable, device)
     main, lock = cuda.entry_point(vm, "main", device), new_executor_lock()

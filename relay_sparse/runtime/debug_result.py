@@ -11,7 +11,7 @@ from .profile import KernelTime, Report
 
 
 @dataclass
-class Node:
+class DebugNode:
     """An input or a kernel call. `inputs` holds a node's index and one of its outputs."""
 
     name: str
@@ -28,7 +28,7 @@ class Node:
 class DebugResult:
     """Kernels' tensors are in the layouts that the kernels use."""
 
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[DebugNode] = field(default_factory=list)
 
     def get_graph_nodes(self) -> list[dict[str, Any]]:
         return [
@@ -84,5 +84,5 @@ class DebugResult:
         ]
         if sort_by_time:
             rows.append(["Total_time", "", f"{report.total_microseconds:.1f}"])
-        headers = ["Node Name", "Ops", "Time(us)>", "Time(%)>", "Shape", "Inputs>", "Outputs>"]
+        headers = ["DebugNode Name", "Ops", "Time(us)>", "Time(%)>", "Shape", "Inputs>", "Outputs>"]
         return text.render(text.table([*headers, "Measurements(us)"], rows))

@@ -287,7 +287,7 @@ class Executor:
         # A result may be a view of an input or of an old state, so it goes to a second set.
         old, fresh = self.arguments[self._state_arguments], self._spare_states
         for buffer, state in zip(fresh, states, strict=True):
-            buffer.copyfrom(state)
+            state.copyto(buffer)
         self.arguments[self._state_arguments], self._spare_states = fresh, old
 
     def replay_arguments(self) -> list[Tensor]:

@@ -21,6 +21,7 @@ _libc.malloc_usable_size.restype = ctypes.c_size_t
 
 # With a limit of 1, a parallel loop runs in its caller, and no pool is started or used.
 set_thread_limit = _tvm["_ZN3tvm7runtime9threading17SetMaxConcurrencyEi"]
+thread_limit = _tvm["_ZN3tvm7runtime9threading14MaxConcurrencyEv"]
 # Replaces the workers of this thread's pool.
 restart_workers = _tvm["_ZN3tvm7runtime9threading15ResetThreadPoolEv"]
 

@@ -32,6 +32,7 @@ class _Pool(threading.local):
     is_started = False
     needs_restart = False
     is_freeing = False
+    is_forking = False
     borrowed_runs = 0
 
 
@@ -75,29 +76,35 @@ def use_threads(threads: int) -> None:
     pool.requested = threads
 
 
-@contextlib.contextmanager
-def on_one_thread() -> Iterator[None]:
+def on_one_thread() -> contextlib.AbstractContextManager[None]:
     """Run kernels in the caller, and leave its pool as it was, or not started."""
-    before = pool.requested
-    use_threads(1)
+    return _limited_to(1)
+
+
+@contextlib.contextmanager
+def _limited_to(threads: int) -> Iterator[None]:
+    requested, limit = pool.requested, native_pools.thread_limit()
+    native_pools.set_thread_limit(threads)
+    pool.requested = threads
     try:
         yield
     finally:
-        native_pools.set_thread_limit(before)
-        pool.requested = before
+        native_pools.set_thread_limit(limit)
+        pool.requested = requested
 
 
 def free_unused_memory() -> None:
     """Empty TVM's pools of tensors, and those of temporary buffers that this thread filled."""
     native_pools.free_unused_tensors()
-    if pool.is_freeing:  # A garbage collection has interrupted the lines below.
+    # A garbage collection may interrupt the lines below. And a forked child drops what other
+    # threads owned before it learns that the workers are gone.
+    if pool.is_freeing or pool.is_forking:
         return
-    before, pool.is_freeing = pool.requested, True
-    native_pools.set_thread_limit(pool.configured or 1)
+    pool.is_freeing = True
     try:
-        native_pools.in_each_worker(native_pools.free_unused_workspaces)
+        with _limited_to(pool.configured or 1):
+            native_pools.in_each_worker(native_pools.free_unused_workspaces)
     finally:
-        native_pools.set_thread_limit(before)
         pool.is_freeing = False
 
 
@@ -152,11 +159,22 @@ def _preemptions() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
+def _before_fork() -> None:
+    pool.is_forking = True
+
+
+def _after_fork_in_parent() -> None:
+    pool.is_forking = False
+
+
 def _after_fork_in_child() -> None:
     if pool.is_started:
         native_pools.forget_workers()
         pool.needs_restart, pool.configured = True, 0
         use_threads(1)
+    pool.is_forking = False
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

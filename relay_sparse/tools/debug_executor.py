@@ -13,7 +13,7 @@ from tvm.runtime import Device, Tensor
 from tvm.runtime.module import BenchmarkResult
 
 from ..driver.build import BuiltLibrary
-from ..runtime.debug_result import DebugResult, Node
+from ..runtime.debug_result import DebugNode, DebugResult
 from ..runtime.executor import Executor
 from ..runtime.files import PathLike, replacing
 from ..runtime.graph_executor import GraphModule, copy_out
@@ -52,7 +52,7 @@ class GraphModuleDebug(GraphModule):
         # Until a run shows the shapes and the edges, there are only the names.
         calls: Counter[str] = Counter()
         self.debug_datum = DebugResult(
-            [Node(name, None) for name in module.input_names.keys]
+            [DebugNode(name, None) for name in module.input_names.keys]
             + [self._kernel_node(kernel.name, calls) for kernel in module.library.kernels]
         )
         if dump_root is not None:
@@ -167,7 +167,7 @@ class GraphModuleDebug(GraphModule):
     def _rehearse(self) -> None:
         self.module.run(advance_state=False)
 
-    def _timed_nodes(self, only: int | None = None, **options: int) -> list[Node]:
+    def _timed_nodes(self, only: int | None = None, **options: int) -> list[DebugNode]:
         kernels = self._library.runtime_module.imports
 
         def measure(index: int, call: KernelCall) -> list[float]:
@@ -184,12 +184,12 @@ class GraphModuleDebug(GraphModule):
         run: Callable[[], None],
         keep_tensors: bool = False,
         measure: Callable[[int, KernelCall], list[float]] = lambda index, call: [],
-    ) -> list[Node]:
-        nodes: list[Node] = []
+    ) -> list[DebugNode]:
+        nodes: list[DebugNode] = []
         writers: dict[int, tuple[int, int]] = {}
         calls: Counter[str] = Counter()
 
-        def add(node: Node, outputs: list[Tensor]) -> None:
+        def add(node: DebugNode, outputs: list[Tensor]) -> None:
             writers.update({tensor.data_ptr(): (len(nodes), i) for i, tensor in enumerate(outputs)})
             node.shapes = [describe(tensor.dtype, tensor.shape) for tensor in outputs]
             if keep_tensors:
@@ -204,16 +204,16 @@ class GraphModuleDebug(GraphModule):
 
         self.module.require_inputs()
         for slot, name in enumerate(self.module.input_names.keys):
-            add(Node(name, None), [self.module.get_input(slot)])
+            add(DebugNode(name, None), [self.module.get_input(slot)])
         with traced(self.module, observe):
             run()
         return nodes
 
-    def _kernel_node(self, kernel: str, calls: Counter[str]) -> Node:
+    def _kernel_node(self, kernel: str, calls: Counter[str]) -> DebugNode:
         """The node of the next call to `kernel`, which `calls` counts."""
         earlier = calls[kernel]
         calls[kernel] += 1
-        node = Node(f"{kernel}#{earlier}" if earlier else kernel, kernel)
+        node = DebugNode(f"{kernel}#{earlier}" if earlier else kernel, kernel)
         if reports := [report for report in self._library.kernels if report.name == kernel]:
             report = reports[earlier % len(reports)]
             node.operators = self._source.label(report.variables)
@@ -221,7 +221,7 @@ class GraphModuleDebug(GraphModule):
         return node
 
 
-def _node_at(nodes: list[Node], index: int) -> Node:
+def _node_at(nodes: list[DebugNode], index: int) -> DebugNode:
     if not 0 <= index < len(nodes):
         raise IndexError(f"no node {index}: the graph has {len(nodes)}")
     return nodes[index]

@@ -2,6 +2,7 @@ import ctypes
 import functools
 import itertools
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -175,11 +176,12 @@ def in_a_forked_child(function):
     """What `function` returns there, which must be a small number."""
     if not (child := os.fork()):
         try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(60)
             os._exit(int(function()))
         finally:
             os._exit(255)
+    with open(os.pidfd_open(child)) as exit_event:
+        if not select.select([exit_event], [], [], 60)[0]:
+            os.kill(child, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
@@ -191,6 +193,14 @@ def test_a_forked_child_gets_workers_of_its_own():
         return model(ONES * 3)[0].min() * 10 + len(threads_of_a_parallel_loop())
 
     assert in_a_forked_child(run) == 62
+
+
+def test_a_fork_may_drop_the_models_of_other_threads():
+    CompiledModel(samples.large(), threads=2)(ONES)
+    own = threading.local()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(lambda: setattr(own, "module", samples.module(samples.scale()))).result()
+        assert in_a_forked_child(lambda: 3) == 3
 
 
 @pytest.mark.parametrize("work", ["run", "build", "load"])

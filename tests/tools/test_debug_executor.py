@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import relay_sparse as relay
 from models.builder import ModelBuilder
 from relay_sparse import debug_executor
-from tests import tflite_samples as samples
-from tests.runtime import samples as expressions
+from tests import tflite_samples
+from tests.runtime import samples
 from tests.tflite_samples import X
 
 
@@ -20,7 +20,7 @@ def built(content):
 
 @pytest.fixture(scope="module")
 def library():
-    return built(samples.layers())
+    return built(tflite_samples.layers())
 
 
 def debugger(library, dump_root=None):
@@ -32,9 +32,11 @@ def test_tensors_by_name_even_when_fused_away(library):
     module = debugger(library)
     for x in (X, 2 * X):
         module.set_input("x", x)
-        product = x @ samples.WEIGHTS.T
-        assert_allclose(module.debug_get_output(samples.PRODUCT).numpy(), product, atol=1e-5)
-        assert_allclose(module.debug_get_output(samples.ABSOLUTE).numpy(), abs(product), atol=1e-5)
+        product = x @ tflite_samples.WEIGHTS.T
+        assert_allclose(module.debug_get_output(tflite_samples.PRODUCT).numpy(), product, atol=1e-5)
+        assert_allclose(
+            module.debug_get_output(tflite_samples.ABSOLUTE).numpy(), abs(product), atol=1e-5
+        )
         assert_allclose(module.debug_get_output("y").numpy(), -abs(product), atol=1e-5)
         assert_array_equal(module.debug_get_output(0).numpy(), x)
     with pytest.raises(AttributeError, match="no tensor or node named 'nothing'"):
@@ -44,7 +46,7 @@ def test_tensors_by_name_even_when_fused_away(library):
 
 
 def test_the_tensors_before_a_bad_index_can_be_read():
-    module = debugger(built(samples.scatter()))
+    module = debugger(built(tflite_samples.scatter()))
     with pytest.raises(IndexError):
         module.run(indices=[1, 4])
     assert module.debug_get_output("doubled").numpy().tolist() == [2, 8]
@@ -54,15 +56,15 @@ def test_run_prints_and_dumps_and_exit_deletes_only_its_own_files(library, tmp_p
     (tmp_path / "mine.txt").write_text("mine")
     module = debugger(library, tmp_path)
     module.run(number=1, x=X)
-    assert_allclose(module.get_output(0).numpy(), samples.expected(X), atol=1e-5)
+    assert_allclose(module.get_output(0).numpy(), tflite_samples.expected(X), atol=1e-5)
     assert "FULLY_CONNECTED#0" in capsys.readouterr().out
 
     folder = tmp_path / "_tvmdbg_device_CPU_0"
     nodes = json.loads((folder / "_tvmdbg_graph_dump.json").read_text())["nodes"]
-    assert [node["name"] for node in nodes[:1]] == nodes[1]["inputs"] == [samples.INPUT]
+    assert [node["name"] for node in nodes[:1]] == nodes[1]["inputs"] == [tflite_samples.INPUT]
     tensors = relay.load_param_dict((folder / "output_tensors.params").read_bytes())
     last = tensors[f"{nodes[-1]['name']}____topo-index:{len(nodes) - 1}____output-num:0"]
-    assert_allclose(last.numpy().reshape(1, 64), samples.expected(X), atol=1e-5)
+    assert_allclose(last.numpy().reshape(1, 64), tflite_samples.expected(X), atol=1e-5)
     events = json.loads((folder / "_tvmdbg_execution_trace.json").read_text())["traceEvents"]
     assert [event["name"] for event in events[::2]] == [kernel.name for kernel in library.kernels]
 
@@ -101,15 +103,15 @@ def test_repeated_blocks_keep_their_own_labels():
 
 
 def test_on_every_target(target):
-    library = relay.build(expressions.scale_function(), target, params={"w": expressions.W})
+    library = relay.build(samples.scale_function(), target, params={"w": samples.W})
     module = debug_executor.create(None, library, None)
-    assert len(module.profile(x=expressions.X).calls) >= len(library.kernels)
-    rows = (expressions.X * expressions.W).sum(1)
+    assert len(module.profile(x=samples.X).calls) >= len(library.kernels)
+    rows = (samples.X * samples.W).sum(1)
     assert_array_equal(module.debug_get_output(library.kernels[-1].name).numpy(), rows)
 
 
 def test_only_run_advances_the_state(tmp_path):
-    module = debugger(expressions.delay_line(), tmp_path)
+    module = debugger(samples.delay_line(), tmp_path)
     seen = []
     for value in (10, 20, 30):
         module.profile(x=[value, value])
