@@ -10,8 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import relay_sparse as relay
+from relay_sparse.frontends.reader import read_model
 from relay_sparse.runtime.array_files import random_inputs
 from relay_sparse.tools import isolation
+from relay_sparse.tools.conformance import litert
 
 from .timing import Ratio, Settings, Table, duration
 
@@ -40,7 +42,10 @@ def main(settings: Settings) -> None:
 def cpu_seconds(path: Path, threads: int, use_litert: bool) -> dict[str, float]:
     model = relay.compile(path, threads=threads)
     inputs = random_inputs(model.inputs)
-    call = _litert(path, threads, inputs) if use_litert else functools.partial(model, *inputs)
+    if use_litert:
+        entry, shapes = read_model(path).signature(None), [array.shape for array in inputs]
+        model = litert.Interpreter(path.read_bytes(), entry, shapes, threads=threads)
+    call = functools.partial(model, *inputs)
 
     def on_a_new_thread() -> None:
         thread = threading.Thread(target=call)
@@ -58,19 +63,3 @@ def _spaced(call: Callable[[], object]) -> float:
         call()
         time.sleep(_PAUSE_SECONDS)
     return (time.process_time() - before) / _CALLS
-
-
-def _litert(path: Path, threads: int, inputs: list) -> Callable[[], object]:
-    from ai_edge_litert.interpreter import Interpreter
-
-    interpreter = Interpreter(str(path), num_threads=threads)
-    interpreter.allocate_tensors()
-    sources, results = interpreter.get_input_details(), interpreter.get_output_details()
-
-    def call() -> object:
-        for source, array in zip(sources, inputs, strict=True):
-            interpreter.set_tensor(source["index"], array)
-        interpreter.invoke()
-        return [interpreter.get_tensor(result["index"]) for result in results]
-
-    return call

@@ -242,6 +242,8 @@ class Executor:
                 outputs = self._typed(results[:count])
             for position, mirror in self._mirrors.items():
                 outputs[position].copyto(mirror)
+            if self._mirrors:
+                cuda.before_callers_stream(self.device)
             self._outputs = outputs
             return outputs
 
@@ -261,6 +263,7 @@ class Executor:
             self._mirrors[position] = self._on_device(np.zeros(shape, dtype))
             if latest is not None:
                 latest.copyto(self._mirrors[position])
+                cuda.before_callers_stream(self.device)
             if plan:
                 plan.rerun = None
         mirror = self._mirrors[position]
