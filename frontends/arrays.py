@@ -45,7 +45,7 @@ def reshape(graph: Graph, value: Value, shape: Sequence[Expr]) -> Value:
     if is_known(value) and is_static(*shape):
         return value.reshape(shape)
     if is_static(*source) != is_static(*shape) or len(shape) == 1:
-        # As for a bias or a scalar, whose size nothing else has compared.
+        # No other check covers an open operand that is reshaped to a bias or a scalar.
         fits = product(source) == product(shape)
         if graph.simplify(fits) is not True:
             problem = f"shape {shape_text(source)} cannot become {shape_text(shape)}"

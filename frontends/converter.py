@@ -95,7 +95,7 @@ def _blaming(operator: Operator) -> Iterator[None]:
 
 
 class Walker:
-    """Holds what is shared between a subgraph and those that it calls."""
+    """Converts a subgraph and those that it calls, within the limits on nesting and size."""
 
     def __init__(self, graph: Graph, converters: Mapping[str, Converter]) -> None:
         self._graph = graph

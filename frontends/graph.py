@@ -51,14 +51,18 @@ def storage_dtype(dtype: str) -> str:
 
 
 class Graph:
-    """With `owns_parameters` false, someone else declares the function and weights are inlined."""
+    """Emits one Relax function.
+
+    If it `owns_parameters`, weights and states become parameters of that function. Otherwise the
+    parameters are fixed, as for a subgraph or under TVM's importer, and weights become constants.
+    """
 
     def __init__(self, builder: relax.BlockBuilder, model: Model, owns_parameters: bool) -> None:
         self.builder = builder
         self.model = model
         self.weights: dict[relax.Var, tvm.runtime.Tensor] = {}
         self.states: dict[object, State] = {}
-        self.opcode = "tensor"  # Of the operator being converted; it names kernels and errors.
+        self.opcode = "tensor"  # The current operator's, for kernel names and error messages.
         self._owns_parameters = owns_parameters
         self._symbols: set[tirx.Var] = set()
         self._analyzer = tvm.sym.Analyzer()
@@ -102,7 +106,7 @@ class Graph:
 
     @contextmanager
     def sharing(self, made: Sequence[tuple[Value, relax.Expr]]) -> Iterator[None]:
-        """Within this, each array in `made` becomes its expression again, not a second weight."""
+        """In this scope, `expr` reuses the expressions in `made` instead of adding weights."""
         outer = self._shared
         self._shared = outer | {id(value): expr for value, expr in made}
         yield
@@ -143,7 +147,8 @@ class Graph:
     ) -> State:
         """The state called `key`, declared on its first use."""
         if key not in self.states and self._caller is not None:
-            # A stand-in: the caller sees its new state, and converts this function again.
+            # Declare it in the caller, which then converts this function again with the state as
+            # a parameter. Zeros stand in for it during this first attempt.
             state = self._caller.state(key, name, tensor, shape, dtype, initial)
             stand_in = relax.op.zeros(state.parameter.ty.shape, storage_dtype(dtype))
             self.states[key] = replace(state, latest=self.expr(stand_in))
@@ -233,7 +238,7 @@ class Graph:
         )
 
     def extents(self, vector: Value) -> list[tirx.Var]:
-        """Names the elements of an int64 vector, none negative, for use in shapes."""
+        """New symbols for the elements of a non-negative int64 vector, for use in shapes."""
         vector = self.expr(vector)
         symbols = [self.new_symbol() for _ in range(self.shape(vector)[0])]
         shape = self.builder.emit(relax.op.tensor_to_shape(vector))
@@ -261,7 +266,7 @@ class Graph:
         return [n - _SIGN_OFFSET if k is None else k for n, k in zip(symbols, known, strict=True)]
 
     def _constant_elements(self, vector: relax.Expr) -> list[int | None]:
-        """Those that a computed vector was joined from, as in [count, 7, 7, 64]."""
+        """The constants in a concatenation such as [count, 7, 7, 64], and None for the rest."""
         source = vector
         while isinstance(source, relax.Var):
             source = self.builder.lookup_binding(source)
@@ -272,7 +277,7 @@ class Graph:
         return [None] * self.shape(vector)[0]
 
     def settle(self, shape: Sequence[Expr], *rules: Rule) -> list[Expr]:
-        """`shape`, once `rules` hold and it is a valid shape.
+        """Checks `rules` and that `shape` is valid, and returns the shape to use for the result.
 
         What cannot be decided now is checked at run time, before the result's extents are set.
         """
@@ -284,7 +289,7 @@ class Graph:
         shape = [self.simplify(extent) for extent in shape]
         nonnegative = all_of(*(extent >= 0 for extent in shape if not is_static(extent)))
         undecided = self._undecided([*rules, (nonnegative, "a dimension is negative")])
-        # An extent with choices in it gets a name, or the expressions built on it grow too fast.
+        # An extent with a min, max or select becomes a new symbol, or later shapes would nest them.
         if not undecided and not any(find_all(shape, choice) for choice in _CHOICES):
             return shape
         axes = [i for i, n in enumerate(shape) if not (is_static(n) or isinstance(n, tirx.Var))]
@@ -308,7 +313,7 @@ class Graph:
         return self.extents(self.kernel(lambda: guards.checked_extents(extents, rules)))
 
     def axes(self, axes: Sequence[Expr], rank: int) -> list[Expr]:
-        """`axes` counted from the front, once they are in range."""
+        """Checks that `axes` are in range, and makes negative ones count from the front."""
         counted = [counted_axis(axis, rank) for axis in axes]
         return self._named([axis for axis, _ in counted], [rule for _, rule in counted])
 
@@ -326,7 +331,7 @@ class Graph:
         return self.view(value, shape, *equal)
 
     def view(self, value: Value, shape: Sequence[Expr], *rules: Rule) -> relax.Expr:
-        """The memory of `value` as a tensor of `shape`, once `rules` hold.
+        """Checks `rules`, and then views the memory of `value` as a tensor of `shape`.
 
         A `match_cast` would not do: TVM drops one between two open extents, and is then unable to
         lower the operator that needed them equal.

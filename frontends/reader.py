@@ -188,7 +188,7 @@ class _Reader:
         return np.frombuffer(self._content, "uint8", size, offset)
 
     def _opcode(self, table: Any) -> str:
-        # Old files fill only the deprecated field; the accessor hides a new field that is alone.
+        # A file may set either field. The accessor ignores the new one for low codes, so read it.
         field = table._tab.Offset(10)
         new = struct.unpack_from("<i", self._content, table._tab.Pos + field)[0] if field else 0
         code = max(new, table.DeprecatedBuiltinCode())
@@ -269,7 +269,7 @@ class _Reader:
             raise InvalidModelError(
                 f"{owner} has {scales.size} scales but {zero_points.size} zero points"
             )
-        # Old converters give a bias the axis of its weights.
+        # Old converters copy the weights' axis to their bias, which has only axis 0.
         axis = table.QuantizedDimension() if scales.size > 1 and len(shape) > 1 else 0
         if scales.size > 1 and (not 0 <= axis < len(shape) or shape[axis] != scales.size):
             raise InvalidModelError(

@@ -81,7 +81,7 @@ _SCALAR_FORMS = {
 }
 # LiteRT applies these to the stored values of quantised tensors, whatever their scales.
 _ON_STORED_VALUES = ("MAXIMUM", "MINIMUM", "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT")
-# What is evaluated while importing when the operands are known integers, as shapes are.
+# Constant folding for small integer tensors, which keeps computed shapes known.
 _SHAPE_FORMS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "ADD": operator.add,
     "SUB": operator.sub,
@@ -92,7 +92,7 @@ _SHAPE_FORMS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "FLOOR_DIV": operator.floordiv,
     "FLOOR_MOD": operator.mod,
 }
-# NumPy's letters for the types of the operators that do not take just any real number.
+# The NumPy dtype kinds that each operator takes. The default is integers and floats.
 _KINDS = {
     **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR"), "b"),
     **dict.fromkeys(("BITWISE_XOR", "RIGHT_SHIFT"), "iu"),
@@ -237,7 +237,7 @@ def _in_common_scale(
     degree: int,
     form: Callable[[Expr, Expr], Expr],
 ) -> Value:
-    """`form`, a polynomial of `degree`, once both operands are integers of one finer scale."""
+    """Rescales both operands to one finer scale, and applies `form`, a polynomial of `degree`."""
     common = 2 * float(max(a.scale, b.scale))
     factor = fixed_point.split_factor((common / headroom) ** degree / float(node.output.scale))
     store = quantization.store(node)
@@ -279,6 +279,6 @@ def add_n(node: Node, first: Operand, *others: Operand) -> Value:
 @register_operator("SELECT", "SELECT_V2")
 def select(node: Node, condition: Operand, then: Operand, otherwise: Operand) -> Value:
     mask = condition.expr
-    if node.operator.opcode == "SELECT" and condition.rank == 1:  # It chooses whole rows.
+    if node.operator.opcode == "SELECT" and condition.rank == 1:  # One condition per row.
         mask = arrays.reshape(node.graph, mask, condition.shape + [1] * (then.rank - 1))
     return relax.op.where(*arrays.aligned(node.graph, mask, then.expr, otherwise.expr))

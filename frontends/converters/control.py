@@ -18,7 +18,7 @@ from ..node import Handle, Node, Operand
 from ..symbolic import is_static, require, support
 from ..table import register_operator
 
-# Converts one way of a choice into a graph, from the operands' values to the results.
+# Emits one branch into a graph: it takes the operands' values and returns the results.
 _Branch = Callable[[Graph, list[Value]], list[Value]]
 
 
@@ -46,11 +46,11 @@ class _Arguments:
 
     @property
     def is_stale(self) -> bool:
-        """Whether a called subgraph has declared a state since."""
+        """Whether converting the callee declared a new state, which these arguments lack."""
         return len(self._keys) != len(self._graph.states)
 
     def receive(self, graph: Graph, values: Sequence[Value]) -> list[Value]:
-        """Every operand, given `values` in the order of ours. Sets the states of `graph`."""
+        """The full operand list, from `values` in the order of `self.values`. Sets the states."""
         self.restore_states(graph, values)
         passed = dict(zip(self.places, values, strict=False))
         return [passed.get(i, x.value) for i, x in enumerate(self._operands)]
@@ -70,7 +70,7 @@ def _is_known(operand: Operand) -> bool:
 def _in_callers_terms(
     inner: Graph, parameters: Sequence[relax.Var], kinds: Sequence[Kind], value: Value
 ) -> Kind:
-    """The kind of a callee's `value`, with None for an extent that its caller cannot tell."""
+    """The type of a callee's `value` in the caller's symbols; None for an unknown extent."""
     passed = [
         pair
         for parameter, (_, shape) in zip(parameters, kinds, strict=True)
@@ -148,7 +148,7 @@ def _calling(node: Node, subgraph: int) -> _Branch:
 def _choose(
     graph: Graph, truth: Value, ways: Sequence[_Branch], operands: Sequence[Operand]
 ) -> list[Value]:
-    """The results of the first of two ways if `truth` holds, else those of the second."""
+    """A two-way branch: the results of `ways[0]` if `truth` holds, else of `ways[1]`."""
     if arrays.is_known(truth):
         return ways[not truth](graph, _values(operands))
     arguments = _Arguments(graph, operands, [_is_known(operand) for operand in operands])
@@ -215,7 +215,8 @@ def while_(node: Node, *operands: Operand) -> list[Value]:
         returned[:] = [_in_callers_terms(inner, parameters, kinds, x) for x in results]
         return results
 
-    # An extent that the body changes is opened, until the body returns the kinds that it takes.
+    # Find the loop's types as a fixed point: leave open each extent that the body changes, and
+    # convert the body again, until its results have the types of its parameters.
     while True:
         function = calls.define(graph, "tflite_step", kinds, body)
         if arguments.is_stale:
@@ -233,10 +234,10 @@ def while_(node: Node, *operands: Operand) -> list[Value]:
 
 
 def _as_declared(graph: Graph, output: Operand, parameter: relax.Var) -> Value:
-    """A loop's `output`, with the extents that the file says it keeps, if they seemed open.
+    """A loop's `output`, cast to the fixed extents that the file declares for it.
 
-    The converter updates one row of a tensor by slicing around it. Old files store an open extent
-    as a plain 1, so that is not trusted.
+    TensorFlow's converter updates a row by slicing around it and concatenating, which hides that
+    the shape stays the same. A declared 1 is not trusted: old files store open extents as 1.
     """
     taken, declared = graph.shape(parameter), output.tensor.shape_signature
     if not len(taken) == len(declared) == output.rank:

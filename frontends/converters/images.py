@@ -18,7 +18,7 @@ from ..symbolic import all_of, clamp, divisor, is_static, maximum, minimum, requ
 from ..table import register_operator
 from .windows import Window, sliding_window
 
-_WEIGHT_BITS = 11  # Of XNNPACK's 8-bit bilinear interpolation.
+_WEIGHT_BITS = 11  # Fraction bits of the weights in XNNPACK's 8-bit bilinear resize.
 
 
 def _pool_window(node: Node, data: Operand) -> tuple[Window, list[Expr]]:
@@ -114,7 +114,8 @@ def _places(
 ) -> list[Value]:
     """`place(position, step)` for the rows and for the columns of the output.
 
-    These are tensors because TVM fails on a shared product of a loop variable and an open step.
+    They are computed as tensors of their own: TVM fails on a common subexpression that multiplies
+    a loop variable by a symbolic step.
     """
     return [
         graph.generate([size], lambda at, step=step: place(at[0].astype("float32"), step))
@@ -123,7 +124,7 @@ def _places(
 
 
 def _repeats_pixels(data: Operand, shape: list[Expr], offset: float) -> bool:
-    """Whether each pixel just becomes a block; float32 steps can round into the one before."""
+    """Whether the resize only repeats pixels. A float32 step can round down to the wrong pixel."""
     if data.dtype not in ("float32", "int8", "uint8", "int16"):
         return False
     return all(

@@ -149,9 +149,8 @@ def quotient(node: Node, a: Operand, b: Operand) -> Value:
     dividends, divisors = _steps_from_zero(a), np.maximum(abs(_steps_from_zero(b)), 1)
     # How far the dividend, and its negative, can be shifted left within 32 bits.
     headrooms = [31 - _bit_lengths(np.maximum(n, -1 - n)) for n in (dividends, -dividends)]
-    columns = [_look_up(graph, a, bits.astype("int8")) for bits in headrooms]
-    columns.append(_look_up(graph, b, _reciprocals(divisors).astype("int32")))
-    columns.append(_look_up(graph, b, _bit_lengths(divisors).astype("int8")))
+    by_dividend = [bits.astype("int8") for bits in headrooms]
+    by_divisor = [_reciprocals(divisors).astype("int32"), _bit_lengths(divisors).astype("int8")]
 
     def element(x: Expr, y: Expr, *looked_up: Expr) -> Expr:
         x, y = as_index(x) - a.zero_point, as_index(y) - b.zero_point
@@ -162,7 +161,28 @@ def quotient(node: Node, a: Operand, b: Operand) -> Value:
         steps = fixed_point.shift_half_away(high, fixed_point.clamp(bits, 0, 62))
         return store(tirx.Select(y == 0, x << 16, steps))
 
-    return arrays.elementwise(graph, element, a.expr, b.expr, *columns)
+    if a.dtype == "int16":
+        columns = [_look_up(graph, a, table) for table in by_dividend]
+        columns += [_look_up(graph, b, table) for table in by_divisor]
+        return arrays.elementwise(graph, element, a.expr, b.expr, *columns)
+    # With 8 bits, constant folding makes a table of every quotient.
+    stored = (dividends + a.zero_point).astype(a.dtype)
+    rows = [table[:, None] for table in by_dividend]
+    quotients = arrays.elementwise(graph, element, stored[:, None], stored, *rows, *by_divisor)
+    first = int(stored[0])
+    places = graph.expr(
+        arrays.elementwise(
+            graph,
+            lambda x, y: (x.astype("int32") - first) * 256 + y.astype("int32") - first,
+            a.expr,
+            b.expr,
+        )
+    )
+    return graph.generate(
+        graph.shape(places),
+        lambda at, place, table: table(as_index(place(*at))),
+        *(places, arrays.reshape(graph, quotients, [256 * 256])),
+    )
 
 
 def interpolated(node: Node, data: Operand) -> Value:

@@ -87,14 +87,14 @@ def kernel_matrix(
 
 @dataclass(frozen=True)
 class Source:
-    """An input, and the weights that take it to each gate."""
+    """A cell's input, with one weight matrix for each gate."""
 
     data: Operand
     weights: list[Operand]
 
 
 def input_sums(node: Node, sources: list[Source], backward: bool) -> Value:
-    """The inputs' share of every gate, as [time, batch, gates * size]."""
+    """The input-to-gate products of all time steps, as [time, batch, gates * size]."""
     graph, total = node.graph, None
     for source in sources:
         data = source.data
@@ -179,7 +179,10 @@ def rnn(
 def both_ways(
     data: Operand, weights: Sequence[Operands], aux: Operand | None, aux_weights: Sequence[Operands]
 ) -> list[list[Source]]:
-    """The inputs of the forward and the backward cell. With no weights, `aux` feeds the latter."""
+    """The inputs of the forward and the backward cell.
+
+    With `aux_weights`, both cells also read `aux`. Without, `aux` is the backward cell's input.
+    """
     present = [
         [[w for w in way if w is not None and 0 not in w.shape] for way in group]
         for group in (weights, aux_weights)

@@ -39,8 +39,8 @@ class _Reduction:
     data: Value
     axes: list[int]
     keepdims: bool
-    is_reduced: list[Expr]  # For each axis of the input.
-    count: Expr  # Of the elements behind each result.
+    is_reduced: list[Expr]  # One flag for each axis of the input.
+    count: Expr  # How many elements are reduced into each result.
     shape: list[Expr]
 
     def apply(self, graph: Graph, opcode: str, dtype: str) -> Value:
@@ -63,7 +63,7 @@ def _reduction(node: Node, data: Operand, axes: Operand) -> _Reduction:
         shape = graph.settle(shape)
         return _Reduction(data.value, chosen, keepdims, flags, product(taken), shape)
 
-    # With the elements of each result gathered into a row, the axis to reduce is fixed.
+    # The axes are known only at run time: copy each result's elements into a row, and reduce rows.
     *kept, count = graph.settle([*kept, product(taken)])
     shape = kept if keepdims else _without_reduced(node, data, flags, len(counted))
     extents = [product(shape), count]
@@ -72,7 +72,7 @@ def _reduction(node: Node, data: Operand, axes: Operand) -> _Reduction:
 
 
 def _without_reduced(node: Node, data: Operand, flags: list[Expr], listed: int) -> list[Expr]:
-    """The shape left by run-time axes. Repeats change its rank, so that is the declared one."""
+    """The result's shape for run-time axes. They may repeat, so the declared rank is used."""
     rank = len(node.output.tensor.shape)
     is_unranked = rank == 0 and listed < data.rank
     if is_unranked or not data.rank - listed <= rank < data.rank:

@@ -208,7 +208,7 @@ def dynamic_update_slice(node: Node, data: Operand, update: Operand, begin: Oper
     shape = graph.settle(data.shape, (all_of(*(n >= 0 for n in slack)), "the update is too large"))
 
     def element(index: list[Expr], old: te.Tensor, new: te.Tensor, starts: te.Tensor) -> Expr:
-        # The operator is defined to move an update that would stick out.
+        # The start is clamped so that the update fits, as the operator's definition says.
         at = [i - clamp(as_index(starts(axis)), 0, slack[axis]) for axis, i in enumerate(index)]
         inside = (all_of(i >= 0, i < n) for i, n in zip(at, update.shape, strict=True))
         return tirx.if_then_else(all_of(*inside), new(*at), old(*index))

@@ -22,7 +22,7 @@ from ..symbolic import is_static, require, support
 from ..table import register_operator
 from .casts import is_nonzero
 
-# The starting value for a dtype, and the step. A comparison with NaN keeps what was there.
+# Each reducer's initial value for a dtype, and its combiner. MAX and MIN skip NaN.
 _SEGMENT_REDUCERS: dict[str, tuple[Callable[[str], Expr], Callable[[Expr, Expr], Expr]]] = {
     "UNSORTED_SEGMENT_SUM": (lambda _: 0, operator.add),
     "UNSORTED_SEGMENT_PROD": (lambda _: 1, operator.mul),
@@ -40,9 +40,12 @@ def sparse_to_dense(
     entries = values.expr
     if values.rank == 1 and indices.rank > 0:
         entries = graph.with_shape(entries, indices.shape[:1])
+    shape, coordinates = graph.settle(output_shape.integers()), indices.expr
+    if indices.rank == 2 and not is_static(indices.shape[1]):
+        coordinates = graph.with_shape(coordinates, [indices.shape[0], len(shape)])
     return dense_from_entries(
-        indices.expr,
-        graph.settle(output_shape.integers()),
+        coordinates,
+        shape,
         entries,
         graph.expr(arrays.reshape(graph, default.typed, [])),
     )

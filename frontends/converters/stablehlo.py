@@ -64,7 +64,7 @@ def _listed(node: Node, *names: str) -> list[list[int]]:
 
 
 def _combiner(node: Node, option: str) -> Combine:
-    """What a subgraph of two scalars computes. With no operator, it takes the second."""
+    """The function of (old, new) in a subgraph. An empty subgraph returns the new value."""
     operators = node.graph.model.subgraphs[node.options[option]].operators
     if not operators:
         return lambda _, new: new
@@ -146,7 +146,7 @@ class _Windows:
         rank = len(self.batch) + len(self.kept)
         require(
             0 <= axis <= indices.rank
-            and node.graph.same([[*indices.shape, 1][axis]], [len(self.indexed)])
+            and (axis < indices.rank or len(self.indexed) == 1)
             and len(self.window_axes) == len(self.kept)
             and all(
                 len(set(axes) & set(range(limit))) == len(axes)
@@ -154,6 +154,8 @@ class _Windows:
             ),
             "the dimension numbers do not fit the operands",
         )
+        shape = [len(self.indexed) if i == axis else n for i, n in enumerate(indices.shape)]
+        self.indices = node.graph.with_shape(indices.expr, shape)
 
     def shape(self, window: Sequence[Expr]) -> list[Expr]:
         shape = list(self.batch)
@@ -175,7 +177,7 @@ class _Windows:
 
 @register_operator("STABLEHLO_GATHER")
 def gather(node: Node, data: Operand, indices: Operand) -> Value:
-    """The operator is defined to move a window that would stick out."""
+    """Start indices are clamped so that each slice is inside the data, as StableHLO says."""
     windows = _Windows(
         node, data, indices, "offset_dims", "collapsed_slice_dims", "start_index_map"
     )
@@ -190,12 +192,12 @@ def gather(node: Node, data: Operand, indices: Operand) -> Value:
         axes = zip(windows.place(index, at), slack, strict=True)
         return source(*(as_index(clamp(start, 0, n) + offset) for (start, offset), n in axes))
 
-    return node.graph.generate(shape, element, data.expr, indices.expr)
+    return node.graph.generate(shape, element, data.expr, windows.indices)
 
 
 @register_operator("STABLEHLO_SCATTER")
 def scatter_windows(node: Node, data: Operand, indices: Operand, updates: Operand) -> Value:
-    """The operator is defined to skip an update outside the data."""
+    """An update outside the data is skipped, as StableHLO says."""
     graph = node.graph
     _expect_plain(data)
     require(data.dtype == updates.dtype, f"the operands are {data.dtype} and {updates.dtype}")
@@ -215,5 +217,5 @@ def scatter_windows(node: Node, data: Operand, indices: Operand, updates: Operan
     combine = _combiner(node, "update_computation_subgraph_index")
     return graph.kernel(
         lambda old, at, new: scatter.update(old, at, new, combine),
-        *(data.expr, graph.generate(graph.shape(values), target, indices.expr), values),
+        *(data.expr, graph.generate(graph.shape(values), target, windows.indices), values),
     )

@@ -53,7 +53,7 @@ def assign_variable(node: Node, handle: Operand, value: Operand) -> list[Value]:
 
 @register_operator("CALL_ONCE")
 def call_once(node: Node) -> list[Value]:
-    """The subgraph's assignments count only while a flag, which is state too, is still false."""
+    """Runs the subgraph every time, but keeps its assignments only until a state flag is set."""
     graph = node.graph
     subgraph = node.options["init_subgraph_index"]
     started = graph.state(("started", subgraph), f"initialised{subgraph}", -1, [], "bool", 0)

@@ -1,6 +1,7 @@
 """Models of element-wise operators. Each function fills a `Case`."""
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from tflite import ActivationFunctionType as Activation
 
 SPECIALS = np.array([np.nan, np.inf, -np.inf, -0.0, 0.0, 0.5, 1.5, 2.5, -0.5, -1.5], "float32")
@@ -118,6 +119,18 @@ def narrow_and_half_results(c):
     c.check("DEQUANTIZE", c.data([16], "int8", scale=0.02), out="float16", slack=2e-3)
     table = c.constant(c.random([3, 8], "int8"), scale=[0.1, 0.02, 0.003])
     c.check("EMBEDDING_LOOKUP", c.feed([2, 0]), table, out="float16", slack=2e-3)
+
+
+def blocks_of_several_rows(c):
+    scales = c.constant(c.random([3, 2], "float16", 0.01, 0.1))
+    table = c.constant(c.random([6, 32], "int8"))
+    table.table.type, table.table.shape = schema.TensorType.INT4, [6, 64]
+    table.table.quantization = schema.QuantizationParametersT(
+        detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+        details=schema.BlockwiseQuantizationT(scales.index, -1, 0, [2, 32]),
+    )
+    c.check("EMBEDDING_LOOKUP", c.feed([5, 0, 2]), table, out="float32")
+    c.check("DEQUANTIZE", table, out="float32")
 
 
 def operators_that_ignore_scales(c):

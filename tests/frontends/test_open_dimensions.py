@@ -79,3 +79,16 @@ def test_a_sample_rate_that_is_too_low_raises():
     for rate in (7799, 0, -8000):
         with pytest.raises(IndexError, match="twice the upper limit of 3900 Hz"):
             model(np.ones([1, 2, 33], "float32"), [rate])
+
+
+def test_an_open_number_of_coordinates_is_checked():
+    b = ModelBuilder()
+    at = b.input([None, None], "int32")
+    axes = {"collapsed_slice_dims": [0, 1], "start_index_map": [0, 1], "slice_sizes": [1, 1]}
+    dense = b.op("SPARSE_TO_DENSE", at, [2, 3], b.input([None]), 0.0, out="float32")
+    picked = b.op("STABLEHLO_GATHER", dense, at, index_vector_dim=1, **axes)
+    model = relay.compile(b.build(picked), cache=False, shape_dict={0: [None, None], 1: [None]})
+    values = np.array([5, 7], "float32")
+    np.testing.assert_array_equal(model([[1, 2], [0, 1]], values)[0], values)
+    with pytest.raises(IndexError, match="the sizes along axis 1 differ"):
+        model([[1], [0]], values)
