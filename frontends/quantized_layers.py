@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tflite import TensorType
-from tvm import relax
+from tvm import relax, te
 
-from relay_sparse.kernels.qnn import Rounding, Scheme, factor_tables
+from relay_sparse.kernels.qnn import Rounding, Scheme, factor_tables, unpack
+from relay_sparse.kernels.scalars import Expr
 from relay_sparse.ops import quantized_layers
 
 from . import arrays, quantization
@@ -83,6 +85,28 @@ def bias_or_zeros(graph: Graph, weights: Weights, *dtypes: str) -> relax.Expr:
     dtype = graph.dtype(weights.bias)
     require(dtype in dtypes, f"the bias must be {' or '.join(dtypes)}, not {dtype}")
     return graph.expr(weights.bias)
+
+
+def real_rows(node: Node, table: Operand, take: Callable[[Value], Value]) -> Value:
+    """The float32 values of the rows that `take` picks. The rest of the table stays as it is."""
+    graph = node.graph
+    table.expect("int8", "uint8")
+    if table.tensor.block_shape:
+        scales = quantization.block_scales(node, table)
+    else:
+        scales = quantization.channel_scales(table, table.shape[0], axis=0)[:, None]
+    block = table.shape[-1] if scales.shape[1] == 1 else table.shape[-1] // scales.shape[1]
+    values, bits = packed(graph, quantization.hybrid_weights(table), table.tensor.bits, block)
+    rows, fields = graph.expr(take(values)), 8 // bits
+
+    def element(index: list[Expr], stored: te.Tensor, factors: te.Tensor) -> Expr:
+        *outer, column = index
+        value = stored(*outer, column // fields).astype("int32")
+        if fields > 1:
+            value = unpack(value, (column % fields).astype("int32"), bits)
+        return value.astype("float32") * factors(index[0], column // block)
+
+    return graph.generate([*graph.shape(rows)[:-1], table.shape[-1]], element, rows, take(scales))
 
 
 def dynamic(graph: Graph, data: Value, weights: Weights, scheme: Scheme, **geometry: Any) -> Value:

@@ -11,7 +11,7 @@ from tflite import Padding
 from tvm import relax
 
 from relay_sparse.kernels.qnn import Rounding, Scheme
-from relay_sparse.kernels.scalars import Expr, ceil_div
+from relay_sparse.kernels.scalars import Expr, ceil_div, product
 
 from .. import arrays, quantization, quantized_layers
 from ..delegation import on_xnnpack
@@ -106,10 +106,30 @@ def _convolve(node: Node, data: Operand, layer: Weights, window: Window) -> Valu
         return add_bias(node, sums, layer.bias)
     if data.dtype == "float32":
         scheme = _scheme(node, layer.scales, groups)
-        result = quantized_layers.dynamic(graph, image, layer, scheme, **geometry)
+        if scheme == Scheme.XNNPACK and _is_pointwise(node, window, group_size, channels, groups):
+            result = _dynamic_by_pixel(graph, image, layer, shape)
+        else:
+            result = quantized_layers.dynamic(graph, image, layer, scheme, **geometry)
         return quantization.activate(node, result)
     how = _rescaling(node, data, layer, groups)
     return quantized_layers.requantized(node, data, image, layer, how, **geometry)
+
+
+def _is_pointwise(node: Node, window: Window, depth: int, channels: int, groups: int) -> bool:
+    """Whether XNNPACK runs the convolution as a product, with each pixel as a row."""
+    is_single_tap = {*window.size, *window.strides, groups} == {1}
+    return node.operator.opcode == "CONV_2D" and is_single_tap and depth + channels > 2
+
+
+def _dynamic_by_pixel(graph: Graph, image: Value, layer: Weights, shape: list[Expr]) -> Value:
+    channels, *_, depth = graph.shape(layer.values)
+    rows = arrays.reshape(graph, image, graph.settle([product(shape[:3]), depth]))
+    matrix = dataclasses.replace(
+        layer, values=arrays.reshape(graph, layer.values, [channels, depth])
+    )
+    return arrays.reshape(
+        graph, quantized_layers.dynamic(graph, rows, matrix, Scheme.XNNPACK), shape
+    )
 
 
 def add_bias(node: Node, sums: Value, bias: Value | None) -> Value:

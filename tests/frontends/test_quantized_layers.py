@@ -74,8 +74,8 @@ class Layers:
             return as_image(self.c.tensor())
         return as_image(self.c.quantized(self.dtype, 0.41, self.middle))
 
-    def conv(self, groups=1, is_fed=False, **details):
-        w = self.weights([CHANNELS, 2, 3, CHANNELS // groups], **details)
+    def conv(self, groups=1, is_fed=False, size=(2, 3), **details):
+        w = self.weights([CHANNELS, *size, CHANNELS // groups], **details)
         self.c.check("CONV_2D", self.x, w, self.bias(w, CHANNELS, is_fed), out=self.out(), **SAME)
 
     def depthwise(self, is_fed=False, **details):
@@ -98,13 +98,14 @@ class Layers:
         for add in (self.conv, self.depthwise, self.transposed, self.dense):
             add(is_fed=is_fed)
         self.conv(groups=2, is_fed=is_fed)
+        self.conv(size=(1, 1), is_fed=is_fed)  # XNNPACK quantises each pixel by itself.
 
     def assert_matches(self, on_xnnpack):
         assert len(delegated(read_model(self.c.build()))) == on_xnnpack
         self.c.assert_matches()
 
 
-@pytest.mark.parametrize(("dtype", "on_xnnpack"), [("int8", 5), ("uint8", 5), ("float32", 4)])
+@pytest.mark.parametrize(("dtype", "on_xnnpack"), [("int8", 6), ("uint8", 6), ("float32", 5)])
 def test_each_layer_rounds_as_the_kernel_that_litert_chooses(dtype, on_xnnpack):
     layers = Layers(dtype)
     layers.each_kind()
@@ -274,4 +275,5 @@ def test_the_border_of_a_large_or_open_dynamic_range_image_is_zero(open_axes):
     layers = Layers("float32")
     layers.x = layers.c.data([2, 33, 34, CHANNELS], low=1, high=3, open_axes=open_axes)
     layers.conv()
-    layers.assert_matches(on_xnnpack=1)
+    layers.conv(size=(1, 1))
+    layers.assert_matches(on_xnnpack=2)
