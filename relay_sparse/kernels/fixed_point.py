@@ -71,6 +71,11 @@ def round_half_away(value: Expr) -> Expr:
     return convert(clamp(value + half, -(2.0**30), 2.0**30), "int32")
 
 
+def round_double(value: Expr) -> Expr:
+    """A float64 that is within range as the nearest int32, halves away from zero."""
+    return convert(value + tirx.Select(value < 0, like(value, -0.5), like(value, 0.5)), "int32")
+
+
 def split_real(real: Expr) -> tuple[Expr, Expr]:
     """`split_factor` of a positive number that is known only at run time."""
     bits = tirx.reinterpret("int64", real.astype("float64"))
@@ -85,8 +90,11 @@ def dynamic_range(low: Expr, high: Expr, asymmetric: bool) -> tuple[Expr, Expr]:
     low, high = tirx.min(zero, low), tirx.max(zero, high)
     if not asymmetric:
         return tirx.Select(low == high, one, tirx.max(-low, high) / 127), convert(zero, "int32")
-    scale = tirx.Select(low == high, one, (high - low) / 255)
-    return scale, clamp(round_half_away(-128 - low / scale), -128, 127)
+    scale = convert(tirx.Select(low == high, like(low, 255), high - low), "float64") / 255
+    under, over = (convert(end, "float64") / scale for end in (low, high))
+    # The end that is nearer to zero is kept exact. It decides the tie of a symmetric range.
+    zero_point = tirx.Select(128 - under < 127 + over, -128 - under, 127 - over)
+    return convert(scale, "float32"), round_double(clamp(zero_point, -128, 127))
 
 
 def quantize_dynamic(value: Expr, scale: Expr, zero_point: Expr) -> Expr:
@@ -94,7 +102,8 @@ def quantize_dynamic(value: Expr, scale: Expr, zero_point: Expr) -> Expr:
 
 
 def steps_to_int8(steps: Expr, zero_point: Expr) -> Expr:
-    return saturate(round_half_away(convert(zero_point, "float32") + steps), "int8")
+    # The clamp keeps the product that gave `steps` out of a fused multiply-add, which misses ties.
+    return saturate(round_half_away(clamp(steps, -256, 256)) + zero_point, "int8")
 
 
 def sum_of_products(*terms: tuple[Expr, Any]) -> Expr:

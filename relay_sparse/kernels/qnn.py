@@ -79,8 +79,8 @@ def requantize(total: Expr, factors: Sequence[Expr], rounding: str, low: int, hi
     if rounding == Rounding.FLOAT:
         return rescale(total, factors[0], low, high)
     if rounding == Rounding.DOUBLE:
-        real = fixed_point.clamp(convert(total, "float64") * factors[0], low, high)
-        return convert(real + tirx.Select(real < 0, like(real, -0.5), like(real, 0.5)), "int32")
+        real = convert(total, "float64") * factors[0]
+        return fixed_point.round_double(fixed_point.clamp(real, low, high))
     if rounding == Rounding.WIDE:
         return convert(
             fixed_point.clamp(fixed_point.rescale_wide(total, *factors), low, high), "int32"
@@ -102,7 +102,7 @@ def dynamic_range(low: Expr, high: Expr, scheme: str) -> DynamicRange:
     if scheme == Scheme.XNNPACK:
         multiplier = tirx.Select(below == above, one, 255 / (above - below))
         under, over = tirx.max(below * multiplier, -255.0), tirx.min(above * multiplier, 255.0)
-        # The end of the range that is further from zero is kept exact.
+        # The end of the range that is nearer to zero is kept exact.
         zero_point = tirx.Select((under - 128) + (over + 127) > zero, -128 - under, 127 - over)
         return DynamicRange(multiplier, 1 / multiplier, _round_half_even(zero_point))
     scale, zero_point = fixed_point.dynamic_range(low, high, scheme == Scheme.ASYMMETRIC)

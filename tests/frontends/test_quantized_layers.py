@@ -8,14 +8,17 @@ import tvm
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 from tflite import Padding, TensorType
-from tvm import relax
+from tvm import relax, tirx
 
 import relay_sparse as relay
 from models.builder import Sparse
 from relay_sparse.frontends.delegation import delegated
 from relay_sparse.frontends.reader import read_model
+from relay_sparse.kernels import qnn
+from relay_sparse.kernels.scalars import dtype_of
 from relay_sparse.ops.quantized_layers import pack
-from tests.conformance.layers import as_image
+from tests import devices
+from tests.conformance.layers import as_image, pruned
 from tests.frontends.support import Case
 
 SAME = {"padding": Padding.SAME, "stride_h": 1, "stride_w": 1}
@@ -277,3 +280,57 @@ def test_the_border_of_a_large_or_open_dynamic_range_image_is_zero(open_axes):
     layers.conv()
     layers.conv(size=(1, 1))
     layers.assert_matches(on_xnnpack=2)
+
+
+def test_millions_of_floats_are_quantised_to_the_same_steps_as_in_litert():
+    c = Case()
+    values = c.rng.normal(0.7, size=[40_000, 64]).astype("float32")
+    values[:1000, 32:] = -values[:1000, :32]  # The zero point of a symmetric range is a tie.
+    values[1000], values[1001] = 0, np.arange(64) * 4 + 3
+    x, identity = c.feed(values), c.constant(np.eye(64, dtype="int8"), scale=1.0)
+    c.check("FULLY_CONNECTED", x, identity, None, keep_num_dims=False)
+    for asymmetric in (False, True):
+        bias = c.feed(np.zeros(64, "float32"))
+        c.check("FULLY_CONNECTED", x, identity, bias, asymmetric_quantize_inputs=asymmetric)
+    c.assert_matches()
+
+
+@pytest.mark.parametrize("gpu", devices.GPU_NAMES)
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int16"])
+def test_the_portable_lowering_runs_on_the_gpu_schedules(gpu, dtype):
+    target = devices.target(gpu)
+    layers = Layers(dtype, "int64" if dtype == "int16" else "int32")
+    layers.conv()
+    layers.dense(bits=4, is_fed=True, asymmetric=True)
+    c = layers.c
+    if dtype == "float32":
+        x = c.data([3, 64])
+        c.check("FULLY_CONNECTED", x, blockwise(c), None, keep_num_dims=False)
+        with_spec(c, x, spec="cint2_fp32_int4_e8m0_drq", act_dilation=1.5)
+    c.kernels = "xnnpack"
+    model = relay.compile(c.build(), target, cache=False)
+    c.assert_same(model(*c.arrays).values(), c.interpreter()(*c.arrays))
+
+
+def test_the_formulas_take_vectors():
+    real, integer = (tirx.Var("x", f"{dtype}x8") for dtype in ("float32", "int32"))
+    for rounding in qnn.Rounding:
+        tables = qnn.factor_tables([0.3], rounding)
+        factors = [tirx.Var("factor", f"{table.dtype}x8") for table in tables]
+        assert dtype_of(qnn.requantize(integer, factors, rounding, -5, 5)) == "int32x8"
+    for scheme in (qnn.Scheme.XNNPACK, qnn.Scheme.ASYMMETRIC, qnn.Scheme.SYMMETRIC):
+        multiplier, scale, zero_point = qnn.dynamic_range(-real, real, scheme)
+        assert dtype_of(qnn.quantize_dynamic(real, multiplier, zero_point, scheme)) == "int8x8"
+        result = qnn.dequantize_sum(integer, zero_point, integer, scale, real, real)
+        assert dtype_of(result) == "float32x8"
+    assert dtype_of(qnn.round_to_int4(real, real, 7.0)) == "float32x8"
+    assert dtype_of(qnn.unpack(integer, 1, 4)) == "int32x8"
+
+
+def test_a_stored_sparse_layer_is_one_kernel_with_its_bias_activation_and_clamp():
+    c = Case()
+    weights = c.constant(pruned(c, [9, 32], "float32"), Sparse())
+    c.check("FULLY_CONNECTED", c.data([3, 32]), weights, c.random([9]), fused_activation_function=1)
+    mod, params = relay.frontend.from_tflite(c.build())
+    kernels = relay.build(mod, "llvm", params=params).kernels
+    assert [len(kernel.variables) for kernel in kernels if kernel.variables] == [4]
