@@ -10,7 +10,8 @@ from tflite import ActivationFunctionType as Activation
 from tvm import relax
 
 from relay_sparse.kernels import fixed_point
-from relay_sparse.kernels.scalars import Expr
+from relay_sparse.kernels.scalars import Expr, is_float
+from relay_sparse.ops.clamp import clamp
 
 from . import arrays
 from .graph import Graph, Value
@@ -36,11 +37,11 @@ def fused_range(node: Node) -> tuple[float, float]:
 def clip(graph: Graph, value: Value, low: float, high: float) -> Value:
     if (low, high) == (-math.inf, math.inf):
         return value
+    if is_float(graph.dtype(value)):
+        return clamp(graph.expr(value), low, high)
     if (low, high) == (0.0, math.inf):
         return relax.op.nn.relu(graph.expr(value))
-    if "int" in graph.dtype(value):
-        low, high = int(low), int(high)
-    return relax.op.clip(graph.expr(value), low, high)
+    return relax.op.clip(graph.expr(value), int(low), int(high))
 
 
 def activate(node: Node, value: Value) -> Value:

@@ -104,6 +104,23 @@ def float_layer_forms(c):
     c.check("BATCH_MATMUL", c.data([2, 4, 3]), c.random([6, 4]), adj_x=True, adj_y=True)
 
 
+def activations_pass_nan(c):
+    c.kernels = "xnnpack"
+    values = c.random([1, 4, 5, 16], low=-8, high=8)
+    values[0, 1, 2, 3] = np.nan
+    x, flat = c.feed(values), c.feed(values.ravel())
+    for opcode in ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"):
+        c.check(opcode, flat)
+    for activation in (Activation.RELU, Activation.RELU6):
+        fused = {"fused_activation_function": activation}
+        image = {**fused, **GEOMETRIES[0]}
+        weights, bias = c.random([16, 1, 1, 16]), c.random([16])
+        c.check("CONV_2D", x, weights, bias, out=as_image(c.tensor()), **image)
+        c.check("MAX_POOL_2D", x, filter_height=2, filter_width=2, **image)
+        c.check("FULLY_CONNECTED", x, weights[:, 0, 0], bias, **fused)
+        c.check("ADD", flat, flat, **fused)
+
+
 def mediapipe_layers(c):
     c.kernels = "xnnpack"  # Only the delegate knows this operator.
     x = c.data([1, 5, 4, 3])
