@@ -17,7 +17,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import relay_sparse as relay
 from models.builder import ModelBuilder
-from models.fetch import fetch
+from models.fetch import path_of
 from relay_sparse.tools.bench import alternate, resident_bytes
 
 RUNS = 100_000
@@ -86,7 +86,7 @@ def memory_growth() -> str:
 
 
 def main(model: Path | None = None) -> None:
-    model = model or next(path for path in fetch() if path.name == "pose_detection.tflite")
+    model = model or path_of("pose_detection")
     print(command_start(model))
     print(tiny_call())
     print(memory_growth())

@@ -1,7 +1,7 @@
 """One TFLite model, loaded into each runtime with the same inputs."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import tvm
 
 import relay_sparse as relay
 from relay_sparse.driver.compile import BuildOptions
+from relay_sparse.frontends.model import Signature
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.runtime.model import CompiledModel
 from relay_sparse.tools.bench import disagreement
@@ -17,7 +18,7 @@ from relay_sparse.tools.conformance import litert
 
 from .timing import OURS, Ratio, Runner, duration
 
-LITERT = "LiteRT"
+LITERT, OPENVINO = "LiteRT", "OpenVINO"
 
 
 def build(content: bytes, threads: int) -> Any:
@@ -54,18 +55,30 @@ def against_litert(times: dict[str, float]) -> dict[str, object]:
     }
 
 
-def openvino(path: Path, inputs: Sequence[np.ndarray], threads: int) -> Runner | None:
-    """None for a model that OpenVINO cannot read."""
+def openvino(
+    path: Path, signature: Signature, inputs: Sequence[np.ndarray], threads: int
+) -> Callable[..., list[np.ndarray]] | None:
+    """With inputs and outputs in the subgraph's order. None if OpenVINO cannot run the model."""
     # Importing OpenVINO's converter, which nothing here needs, would send usage statistics.
     sys.modules.setdefault("openvino.tools.ovc", None)
     import openvino as ov
 
-    core = ov.Core()
-    try:
-        model = core.read_model(path)
-    except (RuntimeError, ov.frontend.OpConversionFailure):
+    graph, core = signature.subgraph, ov.Core()
+    if graph.index:
         return None
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    request.infer(list(inputs))
-    return lambda: request.infer(share_outputs=True)
+    try:
+        model = core.read_model(path)
+        model.reshape({n: ov.PartialShape(list(x.shape)) for n, x in enumerate(inputs)})
+        compiled = core.compile_model(model, "CPU", settings)
+        outputs = [compiled.output(graph.tensors[index].name) for index in graph.outputs]
+        request = compiled.create_infer_request()
+        request.infer(list(inputs))
+    except Exception:  # Its front end has several classes of error, with no common base.
+        return None
+
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        results = request.infer(arrays, share_inputs=True)
+        return [results[output] for output in outputs]
+
+    return run

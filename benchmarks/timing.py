@@ -2,6 +2,7 @@
 
 import fnmatch
 import statistics
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,11 @@ class Settings:
     only: str = "*"
     models: Path | None = None
     plot: Path | None = None
+    folders: tuple[Path, ...] = ()  # Where the families' models are looked for.
+    jobs: int = 1
+    openvino: bool = True
+    memory: bool = False
+    json: Path | None = None
 
     def includes(self, case: str) -> bool:
         return fnmatch.fnmatch(case, self.only)
@@ -64,6 +70,10 @@ class Table:
         ]
         for label, summary in (("geometric mean", statistics.geometric_mean), ("least", min)):
             _print_row(f"**{label}**", *(Ratio(summary(c)) if c else "" for c in columns))
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def _print_row(*cells: object) -> None:

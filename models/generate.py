@@ -24,9 +24,18 @@ _STAGES = [
 ]
 
 
-def convert(function: Callable[..., Any], specs: Sequence[tf.TensorSpec], **settings: Any) -> bytes:
-    """`function` as a TFLite model. `settings` are attributes of the converter."""
+def convert(
+    function: Callable[..., Any],
+    specs: Sequence[tf.TensorSpec],
+    resources: Sequence[Any] = (),
+    **settings: Any,
+) -> bytes:
+    """`function` as a TFLite model. `settings` are attributes of the converter.
+
+    `resources` are the lookup tables that it uses.
+    """
     module = tf.Module()
+    module.resources = list(resources)
     module.run = tf.function(function, input_signature=specs, autograph=False)
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [module.run.get_concrete_function()], module

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..driver import compile as compiler
+from ..driver.compile import BuildOptions, compile, export, is_library, require_runnable
 from ..frontends.reader import read_model
 from ..runtime.array_files import inputs_for
 from ..runtime.files import PathLike
@@ -20,6 +20,7 @@ from . import isolation
 from .conformance import checking, litert
 from .conformance.editing import Entry
 from .conformance.litert import Arrays
+from .conformance.samples import prove_nothing
 from .conformance.verdict import Judge
 
 OURS, LITERT = "relay-sparse", "LiteRT"
@@ -51,7 +52,7 @@ class Benchmark:
 
 def bench(
     model: PathLike,
-    options: compiler.BuildOptions,
+    options: BuildOptions,
     inputs: Any = None,
     *,
     seconds: float = 1.0,
@@ -62,13 +63,13 @@ def bench(
     """Time each runtime for about `seconds`. `model` is a .tflite file or an exported library."""
     with tempfile.TemporaryDirectory() as folder:
         library = Path(model)
-        if compiler.is_library(model):
-            ours = compiler.compile(model, **vars(options))
+        if is_library(model):
+            ours = compile(model, **vars(options))
         else:
-            compiler.require_runnable(options.target)
+            require_runnable(options.target)
             library = Path(folder, "model.so")
-            compiler.export(model, library, options, cache=cache, on_stage=on_stage)
-            ours = compiler.compile(library)
+            export(model, library, options, cache=cache, on_stage=on_stage)
+            ours = compile(library)
         arrays = inputs_for(ours.inputs, inputs, seed)
         ours(*arrays)  # Before LiteRT, which would follow a bad index.
         runners: dict[str, Callable[..., Any]] = {OURS: ours}
@@ -141,16 +142,18 @@ def resident_bytes() -> int:
 
 
 def disagreement(
-    model: CompiledModel, content: bytes, options: compiler.BuildOptions, arrays: Arrays
+    model: CompiledModel, content: bytes, options: BuildOptions, arrays: Arrays
 ) -> str | None:
     """How `model` breaks the rule of `check` on these inputs, if it does."""
     entry = Entry(content, read_model(content).signature(options.signature))
-    result = checking.judge_model(model, Judge(entry, [arrays], checking.builder(options)))
+    judge = Judge(entry, [arrays], checking.builder(options))
+    # Blank outputs prove nothing, so then the operators have to.
+    result = checking.judge_model(model, judge, prove_nothing(judge.expected, judge.tensors))
     return f"differs from LiteRT: {'; '.join(result.problems())}" if result.problems() else None
 
 
 def _load_library(_arrays: Any, path: PathLike, threads: int) -> Callable[..., Any]:
-    return compiler.compile(path, threads=threads)
+    return compile(path, threads=threads)
 
 
 def _load_litert(

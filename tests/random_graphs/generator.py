@@ -11,7 +11,7 @@ from tests.random_graphs.number_types import TYPES
 
 MOST_STEPS = 4
 _WIDEST = 4096  # A product over more would take most of the time.
-_COMMON_TYPES = ["float32"] * 5 + ["int8 per channel"] * 2 + ["uint8"]
+_COMMON_TYPES = ["float32"] * 5 + ["int8 per channel"] * 3 + ["int8 per tensor", "uint8"]
 
 
 def broadcast(g, x):
@@ -97,7 +97,8 @@ def attention(g, x):
 
 IMAGE_STEPS = (
     *[layers.conv] * 6,
-    *[layers.pointwise, layers.depthwise, conv_then(broadcast), padded_shortcut] * 2,
+    *[conv_then(broadcast), padded_shortcut] * 4,
+    *[layers.pointwise, layers.depthwise] * 2,
     *(layers.pool, layers.resize, layers.depth_to_space, layers.dense, broadcast),
     *map(conv_then, (layers.activation, layers.pool, layers.mean, layers.resize)),
     *(layers.activation, residual, bottleneck, gate, branches, padded_window),

@@ -41,7 +41,7 @@ class Graph:
         self.builder = ModelBuilder()
         self.inputs, self.values, self.log = [], [], []
         self.squarings = 0
-        self.is_symmetric = self.chance(0.35)  # Some fusions need a zero point of 0.
+        self.is_symmetric = self.chance(0.5)  # Some fusions need a zero point of 0.
 
     @property
     def is_float(self):

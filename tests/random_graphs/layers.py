@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 SAME, VALID = 0, 1
-CHANNELS = (1, 2, 3, 5, 8, 8, 13, 16, 16, 24, 32, 32, 33, 64)
+CHANNELS = (1, 2, 3, 5, 7, 8, 10, 13, 16, 16, 24, 32, 32, 33, 64)
 _MOST_PIXELS = 6000
 
 

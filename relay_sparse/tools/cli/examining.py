@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...driver import compile as compiler
+from ...driver.compile import build_model, is_library, require_runnable
 from ...runtime import array_files
 from ...runtime.files import write_text
 from ...runtime.manifest import describe
@@ -28,7 +28,7 @@ def inspect(
     json: options.Json = False,
 ) -> None:
     """Show a model's inputs, outputs and operators, and the kernel chosen for each layer."""
-    if compiler.is_library(model):
+    if is_library(model):
         _inspect_library(model, json)
         return
     from .. import inspection
@@ -210,9 +210,9 @@ def profile(
     for path in (csv, trace):
         options.refuse_overwrite(path, model, inputs)
     given = array_files.read_arrays(inputs) if inputs else None
-    compiler.require_runnable(target)
+    require_runnable(target)
     with display.stages() as on_stage:
-        module = debug_executor.create(None, compiler.build_model(model, chosen, on_stage), None)
+        module = debug_executor.create(None, build_model(model, chosen, on_stage), None)
         for slot, array in enumerate(array_files.inputs_for(module.module.slots, given, seed)):
             module.set_input(slot, array)
         on_stage("Timing")

@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...driver import compile as compiler
 from ...driver.build import BuiltLibrary
-from ...driver.compile import BuildOptions, is_library, model_bytes, require_runnable
+from ...driver.compile import BuildOptions, compile, is_library, model_bytes, require_runnable
 from ...frontends.reader import read_model
 from ...runtime.array_files import files_in, match_inputs
 from ...runtime.model import CompiledModel
@@ -111,7 +110,7 @@ def check_content(
     given = None if inputs is None else match_inputs(inputs, specs)
     if options.shape_dict is None:
         options = replace(options, shape_dict=dict(enumerate(spec.shape for spec in specs)))
-    model = compiler.compile(content, cache=False, **vars(options))
+    model = compile(content, cache=False, **vars(options))
     if given is None:
         calls = _usable(
             model, entry, [], samples.random_samples(model.inputs, entry.signature, seed)
@@ -142,7 +141,7 @@ def builder(options: BuildOptions) -> Build:
             dtype_dict=None,
             signature=entry.signature.key,
         )
-        return compiler.compile(entry.content, cache=False, **vars(chosen))
+        return compile(entry.content, cache=False, **vars(chosen))
 
     return build
 

@@ -85,11 +85,12 @@ class Interpreter:
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         pairs = zip(self._subgraph.inputs, inputs, strict=True)
         if self._runner:
-            self._runner(**{self._signature.inputs[index]: array for index, array in pairs})
-        else:
-            for index, array in pairs:
-                self._interpreter.set_tensor(index, array)
-            self._interpreter.invoke()
+            named = self._runner(**{self._signature.inputs[index]: x for index, x in pairs})
+            known = {index: named[name] for index, name in self._signature.outputs}
+            return [known[i] if i in known else self.tensor(i) for i in self._subgraph.outputs]
+        for index, array in pairs:
+            self._interpreter.set_tensor(index, array)
+        self._interpreter.invoke()
         return [self.tensor(index) for index in self._subgraph.outputs]
 
     def tensor(self, index: int) -> np.ndarray:

@@ -33,10 +33,27 @@ _FLOAT_SPREAD = "float rounding: LiteRT's own kernels differ by as much"
 Calls = Sequence[Arrays]
 
 
-def ceiling(expected: np.ndarray, tensor: Tensor, tolerance: float = DEFAULT_TOLERANCE) -> float:
-    """The most that rounding can excuse in a real output of a quantised or dynamic-range model."""
-    share = max(_ROUNDING_CEILING, tolerance) * largest(centred(expected, tensor))
-    return max(share, _LEAST_CEILING_IN_STEPS * is_quantized(tensor))
+def ceiling(expected: np.ndarray, tensor: Tensor, rounds: bool, tolerance: float) -> float:
+    """The most that noise can excuse in a real output, of a model that `rounds` or a float one."""
+    scale = largest(centred(expected, tensor))
+    if not rounds:
+        return _FLOAT_CEILING * tolerance * scale
+    return max(_ROUNDING_CEILING * scale, _LEAST_CEILING_IN_STEPS * is_quantized(tensor))
+
+
+def is_near(entry: Entry, actual: Arrays, expected: Arrays) -> bool:
+    """Whether another runtime, whose operators cannot be judged, stays under the ceiling."""
+    subgraph = entry.signature.subgraph
+    rounds = bool(find_rounding(read_model(entry.content), subgraph).operators)
+
+    def is_under(index: int, theirs: np.ndarray, wanted: np.ndarray) -> bool:
+        tensor = subgraph.tensors[index]
+        if theirs.shape == wanted.shape and not is_real(tensor):
+            return bool(np.sum(theirs != wanted) <= _ROUNDING_CEILING * rounds * wanted.size)
+        limit = ceiling(wanted, tensor, rounds, DEFAULT_TOLERANCE)
+        return compare(tensor.name, theirs, wanted, DEFAULT_TOLERANCE, limit).matches
+
+    return all(map(is_under, subgraph.outputs, actual, expected))
 
 
 class Judge:
@@ -127,10 +144,7 @@ class Judge:
     ) -> Iterator[Comparison]:
         noise = _NOISE_MARGIN * _worst(largest, noisy, expected)
         for ours, theirs in zip(actual, expected, strict=True):
-            if self.rounding.operators:
-                limit = ceiling(theirs, tensor, self.tolerance)
-            else:
-                limit = _FLOAT_CEILING * self.tolerance * largest(theirs)
+            limit = ceiling(theirs, tensor, bool(self.rounding.operators), self.tolerance)
             result = compare(name, ours, theirs, self.tolerance, min(noise, limit))
             if not result.matches and (result.error or np.inf) <= noise:
                 result = replace(result, detail=f"{result.detail}; {MAGNIFIES}")
