@@ -15,7 +15,9 @@ from pathlib import Path
 
 import relay_sparse as relay
 from relay_sparse.driver.compile import BuildOptions, export
+from relay_sparse.frontends.converter import check_supported
 from relay_sparse.frontends.reader import read_model
+from relay_sparse.frontends.table import CONVERTERS
 from relay_sparse.tools import bench
 from relay_sparse.tools.conformance import litert, samples
 from relay_sparse.tools.conformance.editing import Entry
@@ -70,8 +72,8 @@ def build(job: Job) -> Job:
     try:
         entry = job.entry()
         specs = samples.input_specs(entry.signature)
-        if unsupported := relay.frontend.describe(entry.content).unsupported:
-            return job.failed(f"unsupported: {', '.join(unsupported)}")
+        # Before the inputs are made, since those of such a model may be strings.
+        check_supported(read_model(entry.content), entry.signature.subgraph, CONVERTERS)
         inputs = case.inputs(entry.signature)
         shapes = [x.shape for x in (specs if case.is_open else inputs[case.name])]
         options = BuildOptions(
