@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-aarch64 lint models conformance fuzz bench gpu-bundle
+.PHONY: demo test test-gpu test-aarch64 lint models conformance fuzz bench gpu-bundle
 
 demo: .venv/.installed
 	$(BIN)/relay-sparse inspect models/demo.tflite
@@ -9,6 +9,11 @@ demo: .venv/.installed
 
 test: .venv/.installed-test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Every opcode on Debian's oclgrind, which finds races; through nvcc too, and on a GPU, if present.
+test-gpu: .venv/.installed-test
+	@command -v oclgrind >/dev/null || { echo "This needs: apt-get install oclgrind" >&2; exit 1; }
+	$(BIN)/python -m pytest -n 2 tests/gpu/opcodes.py $(ARGS)
 
 # Needs Debian's qemu-user and g++-aarch64-linux-gnu.
 test-aarch64: .venv/.installed-test
@@ -21,18 +26,20 @@ lint: .venv/.installed-lint
 	$(BIN)/lint-imports
 
 models: .venv/.installed
-	$(BIN)/python -m models.fetch
+	$(BIN)/python -m models.fetch $(ARGS)
 
 conformance: .venv/.installed-test
 	$(BIN)/python -m tests.conformance.run "$(or $(DIR),$(error usage: make conformance DIR=folder))" $(ARGS)
 
 fuzz: .venv/.installed-test
-	$(BIN)/python -m tests.conformance.fuzz $(ARGS)
+	$(BIN)/python -m tests.conformance.fuzz
+	$(BIN)/python -m tests.random_graphs $(ARGS)
 
-bench: .venv/.installed-bench models
+bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu-bundle: .venv/.installed-check models
+gpu-bundle: .venv/.installed-check
+	$(BIN)/python -m models.fetch --no-convert
 	$(BIN)/python -m benchmarks.gpu.bundle $(ARGS)
 
 $(BIN)/python:

@@ -41,6 +41,7 @@ __all__ = [*_SUBMODULES, *_MODULE_OF]
 # only its runtime has no `relax`, and needs none of them.
 if hasattr(tvm, "relax"):
     importlib.import_module(".ops", __name__)
+    importlib.import_module(".backends.standalone", __name__)
 
 
 def __getattr__(name: str) -> _Any:

@@ -34,7 +34,7 @@ def private_build_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def uninstrumented_unless_on_a_device(request):
-    """PoCL's check of host code stays installed, and an instrument turns the build cache off."""
+    """Oclgrind's target leaves an instrument installed, which turns the build cache off."""
     on_a_device = {"target", "gpu"} & set(request.fixturenames)
     with contextlib.nullcontext() if on_a_device else tvm.transform.PassContext():
         yield

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from relay_sparse.driver.compile import BuildOptions
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.runtime.array_files import random_inputs
 from relay_sparse.runtime.manifest import TensorSpec
-from relay_sparse.tools.conformance import litert
-from relay_sparse.tools.conformance.compare import compare
+from relay_sparse.tools.conformance.checking import builder
+from relay_sparse.tools.conformance.editing import Entry
+from relay_sparse.tools.conformance.verdict import Judge
 
 TOLERANCE = 1e-4
 
@@ -36,16 +38,6 @@ def of_model(path: Path, specs: list[TensorSpec]) -> list[Call]:
     content = path.read_bytes()
     signature = read_model(content).signatures[0]
     inputs = [random_inputs(specs, seed) for seed in (0, 1)]
-    shapes = [array.shape for array in inputs[0]]
-    kernel_sets = [
-        litert.Interpreter(content, signature, shapes, kernels) for kernels in litert.KERNEL_SETS
-    ]
-    calls = []
-    for arrays in inputs:
-        outputs, *others = (interpreter(*arrays) for interpreter in kernel_sets)
-        allowed = [
-            compare("", output, output, TOLERANCE, alternatives).allowed
-            for output, *alternatives in zip(outputs, *others, strict=True)
-        ]
-        calls.append(Call(arrays, outputs, allowed))
-    return calls
+    judge = Judge(Entry(content, signature), inputs, builder(BuildOptions()))
+    calls = zip(inputs, map(list, judge.expected), judge.allowances(), strict=True)
+    return [Call(*call) for call in calls]

@@ -5,6 +5,9 @@ def body(k: Kernel, source: Array, out: Array) -> None:
         out[i] = source[i] * 2
 
 (doubled,) = extern("double", [digits], [(digits.shape, "int32")], body)
+
+A kernel knows no target. On every one, a cell or scratch belongs to the iteration of the loop in
+which it is made, so no two threads share it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +17,6 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import te, tirx
 
-from .lowering import on_gpu
 from .scalars import (
     INDEX,
     Expr,
@@ -34,6 +36,10 @@ from .scalars import (
 
 ERROR_FLAG = "error_flag"
 SEALED = "extern_scope"
+# Annotations of a loop. The first marks a serial one whose iterations a GPU may run at once. The
+# second marks a parallel one inside `if work is large`, whose `else` does the same serially.
+INDEPENDENT = "relay_sparse.independent"
+CPU_THRESHOLD = "relay_sparse.cpu_threshold"
 # Below this many element visits, waking the thread pool costs more than it saves.
 THREADED_WORK = 1 << 16
 
@@ -100,7 +106,7 @@ class Kernel:
     def __init__(self) -> None:
         self._scopes: list[list[Any]] = [[]]
         self._errors: list[tuple[str, str]] = []
-        self._flag = Cell(self, _declare(1, "int32", ERROR_FLAG))
+        self._flag = Cell(self, declare(1, "int32", ERROR_FLAG))
 
     def emit(self, statement: Any) -> None:
         self._scopes[-1].append(statement)
@@ -124,48 +130,51 @@ class Kernel:
         return variable
 
     def hold(self, values: Sequence[Expr]) -> list[Expr]:
-        """Like `let`, for links of a chain, which TVM would expand in exponential time."""
+        """Like `let`, but in cells. TVM inlines a `let`, so a chain of them grows exponentially."""
         return [self.cell(value, "held").value for value in values]
 
     def cell(self, initial: Expr, name: str = "cell") -> Cell:
         initial = as_value(initial, INDEX)
-        if on_gpu():
-            cell = Cell(self, _declare(1, dtype_of(initial), name, "local"))
-        else:
-            # TVM takes a CPU's local buffers from its heap, and puts small global ones on the
-            # stack. It may overlay two of those, which fails if they hold vectors.
-            cell = Cell(self, _declare(lanes_of(initial), element_dtype(initial), name))
+        cell = Cell(self, self._register(initial, name))
         self.emit(tirx.AllocBuffer(cell.buffer))
         cell.value = initial
         return cell
 
+    def _register(self, value: Expr, name: str) -> Any:
+        # TVM takes a CPU's local buffers from its heap, and puts small global ones on the stack.
+        # It may overlay two of those, which fails if their elements are vectors.
+        return declare(lanes_of(value), element_dtype(value), name)
+
     def scratch(self, shape: Sequence[Expr], dtype: str, name: str = "scratch") -> Array:
-        """Uninitialised memory; inside `threaded`, one copy per thread.
+        """Uninitialised memory, whose shape may depend only on the kernel's extents.
 
         A raised error skips TVM's clean-up, so a kernel with checks takes its large top-level
         scratch as an extra output.
         """
-        buffer = _declare(product(shape), dtype, name)
+        buffer = declare(product(shape), dtype, name)
         self.emit(_Scratch(tirx.AllocBuffer(buffer)))
         return Array(self, buffer, shape)
 
     def view(self, buffer: Any) -> Array:
         """Flat access to a buffer of any rank."""
-        flat = _declare(
+        flat = declare(
             product(buffer.shape), str(buffer.dtype), buffer.name, alignment=buffer.data_alignment
         )
         self.emit(tirx.DeclBuffer(flat, data=buffer.data))
         return Array(self, flat, list(buffer.shape))
 
     @contextmanager
-    def _for(self, start: Expr, stop: Expr, kind: Any) -> Iterator[Expr]:
+    def _for(self, start: Expr, stop: Expr, kind: Any, mark: str = "") -> Iterator[Expr]:
         start, stop = self.let(start, "start"), self.let(stop, "stop")
         extent = as_index(stop - start)
         if static(extent) == 1 and kind != tirx.ForKind.PARALLEL:
             yield as_index(start)
             return
         counter = tirx.Var("i", INDEX)
-        with self.scope(lambda body: tirx.For(counter, as_index(0), extent, kind, body)):
+        marks = {mark: True} if mark else None
+        with self.scope(
+            lambda body: tirx.For(counter, as_index(0), extent, kind, body, annotations=marks)
+        ):
             yield counter + start
 
     def loop(self, start: Expr, stop: Expr = None) -> Any:
@@ -216,13 +225,21 @@ class Kernel:
         self.branch(_needs_threads(tasks, work), on_every_thread, lambda: body(0, tasks))
 
     def each(self, tasks: Expr, work: Expr, body: Callable[[Expr], None]) -> None:
-        """Call `body(task)` for every task, on all CPU threads if `work` is large."""
+        """Call `body(task)` for tasks that are independent of each other.
 
-        def run(loop: Callable[[Expr], Any]) -> None:
-            with loop(tasks) as task:
+        A CPU shares them among its threads if `work` is large. A GPU always does.
+        """
+
+        def run(kind: Any, mark: str) -> None:
+            with self._for(0, tasks, kind, mark) as task:
                 body(task)
 
-        self.branch(_needs_threads(tasks, work), lambda: run(self.parallel), lambda: run(self.loop))
+        tasks = self.let(tasks, "tasks")
+        self.branch(
+            _needs_threads(tasks, work),
+            lambda: run(tirx.ForKind.PARALLEL, CPU_THRESHOLD),
+            lambda: run(tirx.ForKind.SERIAL, INDEPENDENT),
+        )
 
     def fail(self, message: str, kind: str = "IndexError") -> None:
         """Make the kernel raise an error once it ends.
@@ -269,7 +286,7 @@ def extern(
         body(kernel, *(kernel.view(buffer) for buffer in [*sources, *results]))
         return kernel.finish()
 
-    def declare(shape: Sequence[Expr], dtype: str, label: str) -> Any:
+    def argument(shape: Sequence[Expr], dtype: str, label: str) -> Any:
         return tirx.decl_buffer(list(shape), str(dtype), label, layout=None)
 
     shapes = [[as_index(e) if isinstance(e, int) else e for e in shape] for shape, _ in outputs]
@@ -279,19 +296,17 @@ def extern(
         statements,
         name=name,
         attrs=attrs,
-        in_buffers=[declare(x.shape, x.dtype, f"in{i}") for i, x in enumerate(inputs)],
-        out_buffers=[declare(shapes[i], out[1], f"out{i}") for i, out in enumerate(outputs)],
+        in_buffers=[argument(x.shape, x.dtype, f"in{i}") for i, x in enumerate(inputs)],
+        out_buffers=[argument(shapes[i], out[1], f"out{i}") for i, out in enumerate(outputs)],
     )
     return results if isinstance(results, list) else [results]
 
 
 def _needs_threads(tasks: Expr, work: Expr) -> Expr:
-    if static(tasks) in (0, 1):
-        return False
-    return on_gpu() or folded(work) >= THREADED_WORK
+    return False if static(tasks) in (0, 1) else folded(work) >= THREADED_WORK
 
 
-def _declare(size: Expr, dtype: str, name: str, scope: str = "", alignment: int = -1) -> Any:
+def declare(size: Expr, dtype: str, name: str, scope: str = "", alignment: int = -1) -> Any:
     shape = [as_index(size)]
     return tirx.decl_buffer(shape, dtype, name, scope=scope, data_alignment=alignment, layout=None)
 

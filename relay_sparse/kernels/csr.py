@@ -1,4 +1,4 @@
-"""What CSR kernels share on every target, and the portable add and transpose.
+"""What CSR kernels share on every target, and the portable product, add and transpose.
 
 Columns may be unsorted or repeated; repeats add up, as in SciPy.
 """
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import te, tirx
 
+from . import named
 from .builder import Array, Kernel, extern
 from .scalars import Expr, as_index
 
@@ -88,6 +89,41 @@ def row_entries(k: Kernel, matrix: Csr, row: Expr) -> Any:
     return k.loop(as_index(matrix.indptr[row]), as_index(matrix.indptr[row + 1]))
 
 
+def product_arguments(
+    kernel: named.CsrProduct, arrays: Sequence[Array]
+) -> tuple[Csr, Array, Array | None, Array, Product]:
+    """The matrix, the dense side, the bias, the result and the form."""
+    data, indices, indptr, dense, *bias, out = arrays
+    form = Product(bool(kernel.dense_transposed), bool(kernel.out_transposed))
+    return Csr(data, indices, indptr), dense, next(iter(bias), None), out, form
+
+
+def csr_product(
+    matrix: Csr, dense: te.Tensor, form: Product, bias: te.Tensor | None = None
+) -> te.Tensor:
+    """`matrix @ dense` in `form`, plus one `bias` per row of `matrix`."""
+    kernel = named.CsrProduct(form.dense_transposed, form.out_transposed)
+
+    def body(k: Kernel, *arrays: Array) -> None:
+        matrix, dense, bias, out, _ = product_arguments(kernel, arrays)
+        depth, columns = form.depth_and_columns(dense.shape)
+        height, width = matrix.block
+        with k.parallel(matrix.rows) as row:
+            band = row // height
+            is_valid = rows_are_valid(k, matrix, band, band + 1, depth)
+            with k.checked(is_valid, MALFORMED), k.loop(columns) as column:
+                total = k.cell(tirx.const(0, out.dtype) if bias is None else bias[row])
+                with row_entries(k, matrix, band) as entry, k.loop(width) as offset:
+                    at = as_index(matrix.indices[entry]) * width + offset
+                    weight = matrix.data[(entry * height + row % height) * width + offset]
+                    total.value += weight * dense[form.dense_at(at, column)]
+                out[form.out_at(row, column)] = total.value
+
+    inputs = [*matrix, dense] if bias is None else [*matrix, dense, bias]
+    outputs = [(form.out_shape(matrix.rows, dense.shape), dense.dtype)]
+    return extern("csr_product", inputs, outputs, body, kernel.attrs)[0]
+
+
 def sparse_add(dense: te.Tensor, matrix: Csr) -> te.Tensor:
     def body(
         k: Kernel, dense: Array, data: Array, indices: Array, indptr: Array, out: Array
@@ -132,4 +168,4 @@ def sparse_transpose(matrix: Csr, columns: Expr) -> list[te.Tensor]:
     outputs = [(part.shape, part.dtype) for part in matrix[:2]] + [
         ([columns + 1], matrix.indptr.dtype)
     ]
-    return extern("sparse_transpose", matrix, outputs, body)
+    return extern("sparse_transpose", matrix, outputs, body, named.SparseTranspose().attrs)

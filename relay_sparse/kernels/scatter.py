@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
+from . import named
 from .builder import Array, Kernel, extern
 from .scalars import (
     INDEX,
@@ -52,11 +53,10 @@ def scatter(
                 position = ravel(place, extents) * width + i
                 out[position] = combine(out[position], updates[entry * width + i])
 
-    # A target that replaces the body reads what it computes from the attributes.
     dtype = str(updates.dtype)
     a, b = (tirx.Var(name, dtype) for name in "ab")
     step = tirx.CommReducer([a], [b], [combine(a, b)], [as_value(initial, dtype)])
-    attrs = {"step": step, "drop_negative": drop_negative}
+    attrs = named.Scatter(step, drop_negative).attrs
     return extern("scatter", [indices, updates], [(shape, dtype)], body, attrs=attrs)[0]
 
 
@@ -71,7 +71,7 @@ def count_segments(ids: te.Tensor) -> te.Tensor:
             with k.checked(follows, "segment ids must start at 0 and rise by 0 or 1"):
                 out[0] = segment + 1
 
-    return extern("count_segments", [ids], [([1], INDEX)], body)[0]
+    return extern("count_segments", [ids], [([1], INDEX)], body, named.CountSegments().attrs)[0]
 
 
 def embedding_bags(
@@ -115,7 +115,7 @@ def embedding_bags(
                     out[bag * width + i] += table[row * width + i] * weight
         close_run()
 
-    inputs, attrs = [ids, indices, weights, table], {"norm_power": norm_power}
+    inputs, attrs = [ids, indices, weights, table], named.EmbeddingBags(norm_power).attrs
     return extern("embedding_bags", inputs, [(shape, "float32")], body, attrs=attrs)[0]
 
 
@@ -129,7 +129,8 @@ def true_coordinates(mask: te.Tensor, count: Expr) -> te.Tensor:
                 out[found.value, axis] = as_index(coordinate)
             found.value += 1
 
-    return extern("true_coordinates", [mask], [([count, len(mask.shape)], INDEX)], body)[0]
+    outputs = [([count, len(mask.shape)], INDEX)]
+    return extern("true_coordinates", [mask], outputs, body, named.TrueCoordinates().attrs)[0]
 
 
 def unique(data: te.Tensor, index_dtype: str) -> list[te.Tensor]:

@@ -1,9 +1,10 @@
-"""sparse_to_dense on the CPU: a vector fill and a checked scatter, in one pass."""
+"""sparse_to_dense: a vector fill and a checked scatter, in one pass."""
 
 from collections.abc import Sequence
 
 from tvm import te, tirx
 
+from . import named
 from .builder import Array, Kernel, extern
 from .scalars import Expr, as_index, in_range, ravel, smaller
 
@@ -57,4 +58,5 @@ def sparse_to_dense(
 
         k.threaded(out.size, out.size // 4, fill_and_scatter)
 
-    return extern("sparse_to_dense", [indices, values, default], [(shape, values.dtype)], body)[0]
+    inputs, outputs = [indices, values, default], [(shape, values.dtype)]
+    return extern("sparse_to_dense", inputs, outputs, body, named.SparseToDense().attrs)[0]

@@ -7,7 +7,6 @@ import tvm
 from tvm import relax, te
 from tvm_ffi.dataclasses import py_class
 
-from ..backends import dispatch
 from ..kernels import csr as compute
 from ..kernels.csr import Csr, Product
 from ..kernels.scalars import as_index, provably_different, static
@@ -66,7 +65,7 @@ def _infer_dense(call: relax.Call) -> relax.TensorType:
 
 def _lower_dense(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     def sparse_dense(dense: te.Tensor, *matrix: te.Tensor) -> te.Tensor:
-        return dispatch.csr_product(Csr(*matrix), dense, form_of(call))
+        return compute.csr_product(Csr(*matrix), dense, form_of(call))
 
     return builder.call_te(sparse_dense, *call.args)
 

@@ -8,9 +8,8 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from ..backends import dispatch
-from ..kernels.lowering import on_gpu
 from ..kernels.scalars import INDEX, Expr, folded
+from ..kernels.tvm_private import set_type
 
 # infer(call) gives the result's type; lower(builder, call) gives the call to a kernel.
 Infer = Callable[[relax.Call], tvm.ir.Type]
@@ -21,6 +20,9 @@ PREFIX = "relax.relay_sparse."
 
 class Operator:
     """A registered Relax operator. Calling it makes a typed call, or raises on a bad argument."""
+
+    # Fits a portable kernel to the current target. `backends.standalone` sets it.
+    fit_to_target: ClassVar[Callable[[tirx.PrimFunc], tirx.PrimFunc]] = lambda kernel: kernel
 
     def __init__(self, name: str, infer: Infer, lower: Lower) -> None:
         self.name = PREFIX + name
@@ -47,7 +49,10 @@ class Operator:
 
     def _legalize(self, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         lowered = self._lower(builder, self._with_extents(builder, call))
-        return dispatch.with_gpu_loops(builder, lowered) if on_gpu() else lowered
+        if isinstance(lowered, relax.Call) and lowered.op.name == "relax.call_tir":
+            name = lowered.args[0]
+            builder.update_func(name, Operator.fit_to_target(builder.get()[name]))
+        return lowered
 
     def _with_extents(self, builder: relax.BlockBuilder, call: relax.Call) -> relax.Call:
         if not any(map(_lacks_extents, call.args)):
@@ -134,7 +139,7 @@ def typed(value: relax.Expr) -> relax.Expr:
         inferred = builder.normalize(value).ty
     if isinstance(value, relax.Call):
         return relax.Call(value.op, value.args, value.attrs, value.ty_args, ret_ty=inferred)
-    relax.expr._update_type(value, inferred)
+    set_type(value, inferred)
     return value
 
 

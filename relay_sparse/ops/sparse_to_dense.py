@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 from tvm_ffi.dataclasses import py_class
 
-from ..backends import dispatch
+from ..kernels import sparse_to_dense as compute
 from ..kernels.scalars import provably_different, static
 from .registry import (
     Operand,
@@ -89,7 +89,7 @@ def checked_arguments(builder: relax.BlockBuilder, call: relax.Call) -> list[rel
 
 
 def _lower(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    return builder.call_te(dispatch.sparse_to_dense, *checked_arguments(builder, call))
+    return builder.call_te(compute.sparse_to_dense, *checked_arguments(builder, call))
 
 
 SPARSE_TO_DENSE = Operator("sparse_to_dense", _infer, _lower)

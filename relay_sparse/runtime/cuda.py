@@ -21,8 +21,6 @@ from tvm.runtime.vm import VirtualMachine
 
 from . import cuda_graphs
 
-UNCAPTURED_FUNCTION = "relay_sparse_uncaptured"
-
 _CUDA = tvm.cuda().dlpack_device_type()
 _DEFAULT_STREAM = 0
 # TVM always passes --use_fast_math to NVRTC, its default compiler; only nvcc can do without.

@@ -49,6 +49,7 @@ class _Graph:
     def __init__(self) -> None:
         self._instance = ctypes.c_void_p()
         self._results: Any = None
+        self._device = _current_device()
 
     def run(self, vm: Any, kernels: Any, arguments: Any) -> Any:
         if self._instance:
@@ -57,7 +58,6 @@ class _Graph:
             return self._results
         # Capturing runs nothing. This call does the work, and loads the kernels.
         self._results = _invoke(vm, kernels, *arguments)
-        self._device = _current_device()
         self._capture(functools.partial(_invoke, vm, kernels, *arguments))
         return self._results
 

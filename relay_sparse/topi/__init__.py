@@ -6,7 +6,8 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
-from ..backends import dispatch
+from ..backends import standalone
+from ..kernels import sparse_to_dense as kernels
 from ..ops.registry import Operand
 from ..ops.sparse_to_dense import check_arguments
 from . import sparse
@@ -25,9 +26,10 @@ def sparse_to_dense(
     if not isinstance(default, te.Tensor):
         is_expression = isinstance(default, tvm.ir.Expr)
         scalar = default if is_expression else tirx.const(default or 0, str(sparse_values.dtype))
-        default = dispatch.compute("default", [], (), lambda _at: scalar)
+        default = standalone.compute("default", [], (), lambda _at: scalar)
     indices, values, fill = (
         Operand(list(x.shape), str(x.dtype)) for x in (sparse_indices, sparse_values, default)
     )
     check_arguments(indices, output_shape, values, fill)
-    return dispatch.sparse_to_dense(sparse_indices, list(output_shape), sparse_values, default)
+    dense = kernels.sparse_to_dense(sparse_indices, list(output_shape), sparse_values, default)
+    return standalone.fit_tensor(dense)

@@ -4,8 +4,8 @@ from typing import Any
 
 from tvm import te
 
-from ..backends import dispatch
-from ..kernels.csr import Csr, Product
+from ..backends import standalone
+from ..kernels.csr import Csr, Product, csr_product
 from ..kernels.scalars import provably_different
 from ..ops.csr import check_matrix
 
@@ -26,7 +26,7 @@ def _product(
         raise ValueError(
             f"{name}: the bias must have shape [{matrix.rows}], not {list(bias.shape)}"
         )
-    return dispatch.csr_product(matrix, dense, form, bias)
+    return standalone.fit_tensor(csr_product(matrix, dense, form, bias))
 
 
 def csrmv(a: Any, x: te.Tensor, y: te.Tensor | None = None) -> te.Tensor:
@@ -56,4 +56,4 @@ def dense(data: Any, weight: Any, bias: te.Tensor | None = None) -> te.Tensor:
         raise ValueError(
             f"dense: the bias must have shape [{out.shape[1]}], not {list(bias.shape)}"
         )
-    return dispatch.compute("bias", [out, bias], out.shape, lambda at, x, b: x[at] + b[at[1]])
+    return standalone.compute("bias", [out, bias], out.shape, lambda at, x, b: x[at] + b[at[1]])

@@ -1,10 +1,10 @@
-"""Finds host code that touches device memory, which running on PoCL cannot show."""
+"""Finds host code that touches device memory, which running on a simulator cannot show."""
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from relay_sparse.backends.gpu.launch import ARGUMENT_DTYPES
+from relay_sparse.backends.gpu.spelling import ARGUMENT_DTYPES
 from relay_sparse.kernels.lowering import is_gpu
 from relay_sparse.kernels.scalars import dtype_of, find_all
 
@@ -38,7 +38,7 @@ def calls_making(pointer):
 class HostCodeCheck:
     """Fails any GPU build whose host code, just before the kernels are split off, has an access.
 
-    It also fails one with an argument that PoCL would take and TVM's CUDA launcher would not.
+    It also fails one with an argument that OpenCL would take and TVM's CUDA launcher would not.
     """
 
     def __init__(self):

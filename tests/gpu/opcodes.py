@@ -1,33 +1,36 @@
-"""Every TFLite opcode on a GPU target, which takes minutes: `pytest tests/gpu/opcodes.py`."""
-
-import shutil
+"""Every TFLite opcode on the GPU targets. It takes minutes, so only `make test-gpu` runs it."""
 
 import pytest
 
 import relay_sparse as relay
-from benchmarks.gpu import cubins
 from tests.conformance.scenarios import SCENARIOS, make
+from tests.gpu.support import CUDA, compile_kernels, needs_nvcc
+from tests.networks import Network, every_layer
 
 every_scenario = pytest.mark.parametrize("name", SCENARIOS)
 
 
 @every_scenario
+@pytest.mark.usefixtures("either_card")
 def test_matches_litert(gpu, name):
-    if (gpu.kind.name, name) == ("opencl", "casts"):
-        pytest.skip("PoCL has no float16")
     case = make(name)
     model = relay.compile(case.build(), gpu, cache=False, shape_dict=case.open_shapes)
     interpreter = case.interpreter()
-    for _ in range(3):
+    # State carries to the second run, and on CUDA that run replays the graphs.
+    for _ in range(2 if gpu.kind.name == "cuda" or model.library.manifest.states else 1):
         case.assert_same(model(*case.arrays).values(), interpreter(*case.arrays))
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+@pytest.mark.usefixtures("either_card")
+def test_every_kind_of_layer(gpu):
+    net = Network()
+    net.check(*every_layer(net), target=gpu)
+
+
+@needs_nvcc
 @every_scenario
-def test_compiles_to_a_cubin(name, tmp_path):
+def test_compiles_to_a_cubin(name):
     case = make(name)
     mod, params = relay.frontend.from_tflite(case.build(), case.open_shapes)
-    library = relay.build(mod, "cuda -arch=sm_90", params=params)
-    with library.target:
-        for source in cubins.sources(library.runtime_module):
-            assert cubins.cubin(source, tmp_path).startswith(b"\x7fELF")
+    for cubin in compile_kernels(relay.build(mod, CUDA, params=params), "cubin"):
+        assert cubin.startswith(b"\x7fELF")

@@ -7,10 +7,10 @@ from tests.networks import Network, activate, add
 
 
 def pruned_network():
-    """One layer that is large enough to gain from the sparse kernel, among ones that are not."""
+    """Of its two layers, only the second is large enough for `SMALL_CARD`'s sparse kernel."""
     net = Network()
-    x = net.conv(net.input((1, 9, 9, 8)), 1024, density=0.1)
-    return net, [activate(add(net.conv(x, 1024, density=0.05), x), "relu6")]
+    x = net.conv(net.input((1, 9, 9, 8)), 48, density=0.1)
+    return net, [activate(add(net.conv(x, 48, density=0.1), x), "relu6")]
 
 
 def scattering(entries):

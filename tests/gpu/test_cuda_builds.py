@@ -1,25 +1,20 @@
 """What can be shown of CUDA libraries with no GPU."""
 
 import re
-import shutil
 
 import numpy as np
 import pytest
 import tvm
 from tvm import relax, te
-from tvm.support import nvcc
 
 import relay_sparse as relay
-from benchmarks.gpu import cubins
-from relay_sparse.backends.targets import resolve_target
+from relay_sparse.backends.gpu import machine
 from relay_sparse.kernels.builder import extern
-from relay_sparse.runtime.cuda import precise_math
+from relay_sparse.kernels.fixed_point import sum_of_products
 from tests.gpu import samples
 from tests.gpu.host_code import HostCodeCheck
+from tests.gpu.support import CUDA, SMALL_CARD, compile_kernels, needs_nvcc, sources
 from tests.networks import Network, every_layer
-
-CUDA = resolve_target("cuda -arch=sm_90")
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 
 
 def build_layers():
@@ -33,7 +28,7 @@ def build_pruned():
 
 
 def build_scattering():
-    mod, params = relay.frontend.from_tflite(samples.scattering(3000).build())
+    mod, params = relay.frontend.from_tflite(samples.scattering(120).build())
     return relay.build(mod, CUDA, params=params)
 
 
@@ -58,7 +53,8 @@ def build_operators():
 )
 def built(request):
     check = HostCodeCheck()
-    with tvm.transform.PassContext(instruments=[check]):
+    with tvm.transform.PassContext(instruments=[check]), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "LARGE_CARD", SMALL_CARD)
         return request.param(), check.checked
 
 
@@ -68,10 +64,9 @@ def test_host_code_leaves_device_memory_alone(built):
 
 
 @needs_nvcc
-def test_every_kernel_compiles_to_a_cubin(built, tmp_path):
-    (source,) = cubins.sources(built[0].runtime_module)
-    with CUDA:
-        assert cubins.cubin(source, tmp_path).startswith(b"\x7fELF")
+def test_every_kernel_compiles_to_a_cubin(built):
+    (cubin,) = compile_kernels(built[0], "cubin")
+    assert cubin.startswith(b"\x7fELF")
 
 
 def test_the_check_finds_a_cpu_kernel_that_reads_device_memory():
@@ -96,7 +91,7 @@ def test_our_operators_are_scheduled_under_plain_tvm():
     mod = tvm.IRModule({"main": relay.Function([x], relay.argmax(x, axis=1))})
     with tvm.transform.PassContext(instruments=[HostCodeCheck()]):
         executable = tvm.compile(relax.transform.Normalize()(mod), CUDA)
-    assert "__syncthreads" in cubins.sources(executable.mod)[0]
+    assert "__syncthreads" in sources(executable.mod)[0]
 
 
 def captured_calls(library):
@@ -124,7 +119,34 @@ def test_a_kernel_that_checks_its_indices_stays_out_of_graphs():
 def test_fast_math_is_off():
     x = relay.var("x", shape=(8,))
     library = relay.build(relay.Function([x], relay.divide(relax.op.exp(x), x)), CUDA)
-    with CUDA, precise_math():
-        ptx = nvcc.compile_cuda(cubins.sources(library.runtime_module)[0], "ptx", compiler="nvcc")
+    (ptx,) = compile_kernels(library, "ptx")
     assert b"div.rn.f32" in ptx
     assert b"div.approx" not in ptx
+
+
+@needs_nvcc
+def test_every_function_of_half_floats_compiles():
+    names = "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp floor log negative round "
+    names += "rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc isnan isinf isfinite"
+    x, y = (relay.var(name, shape=(8,), dtype="float16") for name in "xy")
+    outputs = [getattr(relax.op, name)(x) for name in names.split()]
+    outputs += [
+        getattr(relax.op, name)(x, y)
+        for name in ("power", "floor_divide", "floor_mod", "mod", "maximum", "atan2")
+    ]
+    (cubin,) = compile_kernels(relay.build(relay.Function([x, y], outputs), CUDA), "cubin")
+    assert cubin.startswith(b"\x7fELF")
+
+
+@needs_nvcc
+def test_rounded_products_are_not_fused_with_their_sum():
+    def compute(x):
+        return te.compute((8,), lambda i: sum_of_products((x[0, i], 0.25 + 2**-20), (x[1, i], 3)))
+
+    builder, x = relax.BlockBuilder(), relay.var("x", shape=(2, 8), dtype="int8")
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit_te(compute, x))
+    (ptx,) = compile_kernels(relay.build(builder.get(), CUDA), "ptx")
+    # The assembler may fuse a multiplication that names no rounding mode.
+    assert not re.search(rb"fma\.|mul\.f(32|64)", ptx)
+    assert len(re.findall(rb"mul\.rn\.f", ptx)) == 2

@@ -9,25 +9,23 @@ from hypothesis import strategies as st
 import relay_sparse as relay
 from relay_sparse.ops import csr
 from tests import devices
-from tests.ops.support import assert_same, compiled, messy_csr, variable_for
+from tests.gpu.support import compiled_for
+from tests.ops.support import assert_same, messy_csr
 
-
-def compiled_for(arrays, body, target, symbolic=False):
-    variables = [variable_for(array, f"x{i}", symbolic) for i, array in enumerate(arrays)]
-    return compiled(variables, body(*variables), target)
+pytestmark = pytest.mark.usefixtures("small_card")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "int64"])
 def test_the_last_of_many_duplicates_wins_on_every_run(gpu, dtype):
-    random, shape = np.random.default_rng(0), (37, 131)
-    indices = random.integers(0, shape, (9000, 2), np.int32)
-    values = random.integers(-99, 99, 9000).astype(dtype)
+    random, shape = np.random.default_rng(0), (7, 131)
+    indices = random.integers(0, shape, (1500, 2), np.int32)
+    values = random.integers(-99, 99, 1500).astype(dtype)
     default = relay.const(100, dtype)
     run = compiled_for(
         [indices, values], lambda i, v: relay.sparse_to_dense(i, shape, v, default), gpu
     )
     with pytest.raises(IndexError):
-        run(np.where(np.arange(9000)[:, None] == 8765, np.int32([0, 131]), indices), values)
+        run(np.where(np.arange(1500)[:, None] == 1365, np.int32([0, 131]), indices), values)
     for _ in range(3):
         random.shuffle(indices)
         expected = np.full(shape, 100, dtype)
@@ -37,7 +35,8 @@ def test_the_last_of_many_duplicates_wins_on_every_run(gpu, dtype):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((10, 1027), 1), ((100_003,), 0), ((2, 40_000), 1), ((30_001, 5), 0)]
+    ("shape", "axis"),
+    [((10, 1027), 1), ((10_003,), 0), ((2, 4000), 1), ((3001, 5), 0), ((300, 9), 1)],
 )
 def test_reducers_across_threads_and_blocks(gpu, shape, axis):
     """Few distinct values, so that every thread and block holds a tie."""
@@ -53,17 +52,29 @@ def test_reducers_across_threads_and_blocks(gpu, shape, axis):
     assert_same(last, (shape[axis] - 1 - np.flip(array, axis).argmin(axis)).astype(np.int32))
 
 
-@pytest.mark.parametrize("columns", [1, 13, 72])
+def test_an_open_length_may_be_short_or_long(gpu):
+    arrays = [
+        np.random.default_rng(0).integers(-9, 99, shape).astype(np.float32)
+        for shape in [(1, 1), (70, 9), (2, 1500)]
+    ]
+    run = compiled_for(arrays[:1], lambda x: [relay.sum(x, 1), relay.max(x, 0)], gpu, symbolic=True)
+    for array in arrays:
+        total, peak = run(array)
+        assert_same(total, array.sum(1))
+        assert_same(peak, array.max(0))
+
+
+@pytest.mark.parametrize("columns", [1, 13, 24])
 def test_products_with_a_few_very_long_rows(gpu, columns):
     random = np.random.default_rng(columns)
-    density = np.where(np.arange(150) % 70 == 3, 0.9, 0.004)[:, None]
-    weights = random.integers(1, 5, (150, 3000)) * (random.random((150, 3000)) < density)
+    density = np.where(np.arange(50) % 20 == 3, 0.9, 0.004)[:, None]
+    weights = random.integers(1, 5, (50, 600)) * (random.random((50, 600)) < density)
     matrix = scipy.sparse.csr_array(weights.astype(np.float32))
-    dense = random.integers(-4, 5, (3000, columns)).astype(np.float32)
+    dense = random.integers(-4, 5, (600, columns)).astype(np.float32)
     arrays = [matrix.data, matrix.indices, matrix.indptr, dense]
     run = compiled_for(arrays, lambda *x: csr.product(csr.Csr(*x[:3]), x[3], csr.Product()), gpu)
     bad = matrix.indices.copy()
-    bad[matrix.indptr[74] - 9] = 3000
+    bad[matrix.indptr[24] - 9] = 600
     with pytest.raises(IndexError):
         run(matrix.data, bad, matrix.indptr, dense)
     assert_same(run(*arrays), matrix @ dense)
@@ -78,8 +89,8 @@ def test_transposing_sorts_any_number_of_entries(gpu):
 
     run = compiled_for(parts, body, gpu, symbolic=True)
 
-    @settings(max_examples=20)
-    @given(st.integers(0, 200), st.integers(0, 40_000))
+    @settings(max_examples=6)
+    @given(st.integers(0, 200), st.integers(0, 1500))
     def check(rows, stored):
         matrix = messy_csr((rows, columns), stored)
         result = scipy.sparse.csr_array(

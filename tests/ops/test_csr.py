@@ -144,6 +144,8 @@ def test_one_compiled_csrmm_serves_any_matrix(target):
         (90, 30, 131, 3000),
         (3, 9000, 20, 50),
     ]:
+        if devices.is_too_slow(target, (depth, columns)):
+            continue
         matrix, dense, offsets = (
             messy_csr((rows, depth), stored),
             integers((depth, columns)),

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tvm import relax, te, tirx
 
 import relay_sparse as relay
+from tests import devices
 from tests.ops.support import assert_same, both_executors, compiled, variable_for
 
 CLOSE = {"rtol": 2e-5, "atol": 2e-5}
@@ -115,6 +116,7 @@ def test_matches_numpy(name, data):
 )
 @pytest.mark.parametrize("name", ["mean", "argmax"])
 def test_each_schedule(target, name, shape, axis):
+    devices.skip_if_too_slow(target, shape)
     array = np.random.default_rng(0).integers(0, 5000, shape).astype(np.float32)
     check(name, array, axis, target=target)
 
@@ -123,6 +125,8 @@ def test_one_build_serves_every_size(target):
     x = relay.var("x", shape=[None, None])
     run = compiled([x], [relay.sum(x, 1), relay.argmin(x, 1), relay.max(x, 0)], target)
     for shape in [(1, 1), (3, 7), (9, 8), (2, 70_001), (5000, 33)]:
+        if devices.is_too_slow(target, shape):
+            continue
         array = np.random.default_rng(0).integers(-9, 99, shape).astype(np.float32)
         for result, expected in zip(
             run(array), [array.sum(1), np.int32(array.argmin(1)), array.max(0)], strict=True

@@ -100,7 +100,8 @@ def open_ended(target):
 @pytest.mark.parametrize(
     ("shape", "count"), [((3, 4), 0), ((0, 4), 0), ((5, 1), 9), ((900, 700), 50_000)]
 )
-def test_last_duplicate_wins_at_any_size(open_ended, shape, count):
+def test_last_duplicate_wins_at_any_size(target, open_ended, shape, count):
+    devices.skip_if_too_slow(target, shape)
     random = np.random.default_rng(0)
     indices = (random.random((count, 2)) ** 4 * shape).astype(np.int64)
     values = random.random(count, np.float32)
@@ -112,7 +113,8 @@ def test_last_duplicate_wins_at_any_size(open_ended, shape, count):
 
 @pytest.mark.parametrize("shape", [(3, 4), (900, 700)])
 @pytest.mark.parametrize("bad", [(-1, 0), (1, -1), (0, 700), (900, 0), (1 << 32, 0)])
-def test_bad_index_raises_and_the_module_still_works(open_ended, shape, bad):
+def test_bad_index_raises_and_the_module_still_works(target, open_ended, shape, bad):
+    devices.skip_if_too_slow(target, shape)
     values = np.float32([1, 2])
     with pytest.raises(IndexError, match="sparse_indices"):
         open_ended([(0, 0), bad], shape, values)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tvm import te, tirx
+from tvm import tirx
 from tvm.target import Target
 
-from ...kernels.builder import Array, Kernel, extern
+from ...kernels.builder import Array, Kernel
 from ...kernels.csr import MALFORMED, Csr, Product, row_entries, rows_are_valid
 from ...kernels.scalars import Expr, as_index, ceil_div, item_bytes, shuffle, smaller, splat, static
 from ..targets import resolve_target
@@ -58,24 +58,6 @@ class _Operands:
 
     def span(self, block_row: Expr) -> list[Expr]:
         return [as_index(self.matrix.indptr[block_row + end]) for end in (0, 1)]
-
-
-def csr_product(
-    matrix: Csr, dense: te.Tensor, form: Product, bias: te.Tensor | None = None
-) -> te.Tensor:
-    """`matrix @ dense` in `form`, plus one `bias` per row of `matrix`."""
-
-    def body(
-        k: Kernel, data: Array, indices: Array, indptr: Array, dense: Array, *rest: Array
-    ) -> None:
-        emit_product(
-            k, Csr(data, indices, indptr), dense, rest[0] if rest[1:] else None, rest[-1], form
-        )
-
-    inputs = [*matrix, dense] if bias is None else [*matrix, dense, bias]
-    return extern(
-        "csr_product", inputs, [(form.out_shape(matrix.rows, dense.shape), dense.dtype)], body
-    )[0]
 
 
 def emit_product(

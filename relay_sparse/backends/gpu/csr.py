@@ -8,10 +8,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tvm import te, tirx
+from tvm import tirx
 
+from ...kernels import named
 from ...kernels.builder import Array, Cell
-from ...kernels.csr import MALFORMED, Csr, Product
+from ...kernels.csr import MALFORMED, Csr, Product, product_arguments
 from ...kernels.scalars import (
     Expr,
     as_index,
@@ -24,8 +25,6 @@ from ...kernels.scalars import (
     static,
 )
 from .launch import (
-    BLOCK,
-    WARP,
     DeviceKernel,
     Team,
     add_fields,
@@ -33,7 +32,7 @@ from .launch import (
     store_lanes,
     vector_width,
 )
-from .offload import extern
+from .machine import Machine
 
 # Receives a row, a column, and the sums for that column and the next few.
 Store = Callable[[Expr, Expr, Sequence[Expr]], None]
@@ -41,20 +40,15 @@ Store = Callable[[Expr, Expr, Sequence[Expr]], None]
 # With fewer columns than this, threads spread along a row's entries instead.
 WIDE = 8
 _ENTRIES_PER_LOAD = 4
-# A row is long if it has more entries than this for each of its threads, and is far above the mean.
-_LONG_ROW = 128
-_LONG_ROW_OVER_MEAN = 4
-_LONG_ROW_BLOCKS = 512
-_BUSY_THREADS = 1 << 17
 
 
 @dataclass(frozen=True)
 class Tile:
+    threads: int  # per block
     lanes: int = 1  # threads across a strip
     width: int = 1  # columns per load
     loads: int = 1  # loads per thread and entry
     splits: int = 1  # threads along a row
-    threads: int = BLOCK
 
     @property
     def columns(self) -> int:
@@ -73,61 +67,53 @@ class Operands:
     # (depth, group, width) -> the dense side's columns from `group * width` on
     dense: Callable[[Expr, Expr, int], Sequence[Expr]]
     store: Store
-    is_trusted: bool = False  # Weights that were checked at build time.
+    is_trusted: bool = False  # whether the indices were checked at build time
 
 
-def csr_product(
-    matrix: Csr, dense: te.Tensor, form: Product, bias: te.Tensor | None = None
-) -> te.Tensor:
-    """`matrix @ dense` in `form`, plus one `bias` per row of `matrix`."""
+def product(kernel: named.CsrProduct, k: DeviceKernel, *arrays: Array) -> None:
+    matrix, dense, bias, out, form = product_arguments(kernel, arrays)
+    depth, columns = form.depth_and_columns(dense.shape)
+    width = vector_width(k.machine, dense.dtype)
 
-    def body(k: DeviceKernel, *arrays: Array) -> None:
-        matrix, dense, out = Csr(*arrays[:3]), arrays[3], arrays[-1]
-        depth, columns = form.depth_and_columns(dense.shape)
-        width = vector_width(dense.dtype)
+    def biased(row: Expr, sums: Sequence[Expr]) -> list[Expr]:
+        return [(x if bias is None else x + bias[row]).astype(out.dtype) for x in sums]
 
-        def biased(row: Expr, sums: Sequence[Expr]) -> list[Expr]:
-            return [(x if bias is None else x + arrays[4][row]).astype(out.dtype) for x in sums]
+    def store_each(row: Expr, column: Expr, sums: Sequence[Expr]) -> None:
+        for offset, value in enumerate(biased(row, sums)):
+            with k.when(column + offset < columns):
+                out[form.out_at(row, column + offset)] = value
 
-        def store_each(row: Expr, column: Expr, sums: Sequence[Expr]) -> None:
-            for offset, value in enumerate(biased(row, sums)):
-                with k.when(column + offset < columns):
-                    out[form.out_at(row, column + offset)] = value
+    def store_vector(row: Expr, column: Expr, sums: Sequence[Expr]) -> None:
+        store_lanes(k, out, row * (columns // width) + column // width, biased(row, sums))
 
-        def store_vector(row: Expr, column: Expr, sums: Sequence[Expr]) -> None:
-            store_lanes(k, out, row * (columns // width) + column // width, biased(row, sums))
+    def narrow() -> None:
+        def load(at: Expr, column: Expr, _width: int) -> list[Expr]:
+            return k.hold([dense[form.dense_at(at, column)]])
 
-        def narrow() -> None:
-            def load(at: Expr, column: Expr, _width: int) -> list[Expr]:
-                return k.hold([dense[form.dense_at(at, column)]])
+        operands = Operands(matrix, depth, columns, load, store_each)
+        warp, threads = k.machine.warp_threads, k.machine.block_threads
+        k.branch(
+            matrix.indices.size < matrix.indptr.size * warp,
+            lambda: _balanced(k, operands, Tile(threads, splits=2)),
+            lambda: _balanced(k, operands, Tile(threads, splits=warp // 2)),
+        )
 
-            operands = Operands(matrix, depth, columns, load, store_each)
-            k.branch(
-                matrix.indices.size < matrix.indptr.size * WARP,
-                lambda: _balanced(k, operands, Tile(splits=2)),
-                lambda: _balanced(k, operands, Tile(splits=WARP // 2)),
-            )
+    def wide(source: Array, store: Store) -> None:
+        operands = Operands(matrix, depth, columns, row_loader(k, source), store)
+        entries = estimate(matrix.indices.size)
+        tile = wide_tile(estimate(matrix.rows), entries, estimate(columns), width, k.machine)
+        _balanced(k, operands, tile)
 
-        def wide(source: Array, store: Store) -> None:
-            operands = Operands(matrix, depth, columns, row_loader(k, source), store)
-            entries = estimate(matrix.indices.size)
-            tile = wide_tile(estimate(matrix.rows), entries, estimate(columns), width)
-            _balanced(k, operands, tile)
+    def packed() -> None:
+        copy = k.scratch([depth, round_up(columns, width)], dense.dtype, "packed")
+        pack(k, dense, form, copy)
+        wide(copy, store_each)
 
-        def packed() -> None:
-            copy = k.scratch([depth, round_up(columns, width)], dense.dtype, "packed")
-            pack(k, dense, form, copy)
-            wide(copy, store_each)
+    def direct() -> None:
+        wide(dense, store_each if form.out_transposed else store_vector)
 
-        def direct() -> None:
-            wide(dense, store_each if form.out_transposed else store_vector)
-
-        is_direct = False if form.dense_transposed else columns % width == 0
-        k.branch(columns < WIDE, narrow, lambda: k.branch(is_direct, direct, packed))
-
-    inputs = [*matrix, dense] if bias is None else [*matrix, dense, bias]
-    shape = form.out_shape(matrix.rows, dense.shape)
-    return extern("csr_product", inputs, [(shape, dense.dtype)], body)[0]
+    is_direct = False if form.dense_transposed else columns % width == 0
+    k.branch(columns < WIDE, narrow, lambda: k.branch(is_direct, direct, packed))
 
 
 def row_loader(k: DeviceKernel, dense: Array) -> Callable[[Expr, Expr, int], list[Expr]]:
@@ -137,29 +123,30 @@ def row_loader(k: DeviceKernel, dense: Array) -> Callable[[Expr, Expr, int], lis
     )
 
 
-def wide_tile(rows: int, entries: int, columns: int, width: int) -> Tile:
+def wide_tile(rows: int, entries: int, columns: int, width: int, machine: Machine) -> Tile:
     lanes = min(floor_power_of_two(ceil_div(columns, width)), 16)
     threads = max(rows, 1) * ceil_div(columns, width)
-    splits = min(_BUSY_THREADS // threads, entries // (max(rows, 1) * 16), 8)
-    return Tile(lanes, width, 1, floor_power_of_two(splits), 512)
+    splits = min(machine.busy_sparse_threads // threads, entries // (max(rows, 1) * 16), 8)
+    return Tile(2 * machine.block_threads, lanes, width, 1, floor_power_of_two(splits))
 
 
 def pack(k: DeviceKernel, dense: Array, form: Product, packed: Array) -> None:
     """Copy the dense side to [depth, columns] order, padded with zeros, through square tiles."""
     depth, columns = form.depth_and_columns(dense.shape)
-    across = larger(ceil_div(packed.shape[1], WARP), 1)
-    with k.launch(ceil_div(depth, WARP) * across) as (block, thread):
-        # The spare column keeps a walk down the tile off a single memory bank.
-        tile = k.shared([WARP, WARP + 1], dense.dtype)
-        top, left = block // across * WARP, block % across * WARP
-        with k.unrolled(WARP * WARP // BLOCK) as step:
-            y, x = form.dense_at(step * (BLOCK // WARP) + thread // WARP, thread % WARP)
+    warp, threads = k.machine.warp_threads, k.machine.block_threads
+    across = larger(ceil_div(packed.shape[1], warp), 1)
+    with k.launch(ceil_div(depth, warp) * across) as (block, thread):
+        # A column of padding avoids bank conflicts in reading down the tile.
+        tile = k.shared([warp, warp + 1], dense.dtype)
+        top, left = block // across * warp, block % across * warp
+        with k.unrolled(warp * warp // threads) as step:
+            y, x = form.dense_at(step * (threads // warp) + thread // warp, thread % warp)
             inside = tirx.all(top + y < depth, left + x < columns)
             value = dense[form.dense_at(top + y, left + x)]
             tile[y, x] = tirx.if_then_else(inside, value, tirx.const(0, dense.dtype))
         k.barrier()
-        with k.unrolled(WARP * WARP // BLOCK) as step:
-            y, x = step * (BLOCK // WARP) + thread // WARP, thread % WARP
+        with k.unrolled(warp * warp // threads) as step:
+            y, x = step * (threads // warp) + thread // warp, thread % warp
             with k.when(tirx.all(top + y < depth, left + x < packed.shape[1])):
                 packed[top + y, left + x] = tile[y, x]
 
@@ -188,9 +175,11 @@ def multiply(
 
 
 def _balanced(k: DeviceKernel, operands: Operands, tile: Tile) -> None:
-    matrix = operands.matrix
+    """`multiply`, but rows far longer than the mean are listed, and get blocks of their own."""
+    matrix, machine = operands.matrix, k.machine
+    threads = machine.block_threads
     mean = matrix.indices.size // larger(matrix.indptr.size - 1, 1)
-    limit = larger(_LONG_ROW * tile.splits, _LONG_ROW_OVER_MEAN * mean)
+    limit = larger(machine.long_row_entries * tile.splits, machine.long_row_over_mean * mean)
     count = k.scratch([1], "int32", "long_row_count")
     long_rows = k.scratch([larger(matrix.rows, 1)], "int64", "long_rows")
     with k.launch(1, 1):
@@ -206,13 +195,14 @@ def _balanced(k: DeviceKernel, operands: Operands, tile: Tile) -> None:
     if static(as_index(matrix.indices.size) <= limit):
         return
     lanes = min(tile.lanes, 8)
-    tile = dataclasses.replace(tile, lanes=lanes, loads=1, splits=BLOCK // lanes, threads=BLOCK)
+    tile = dataclasses.replace(tile, lanes=lanes, loads=1, splits=threads // lanes, threads=threads)
     strips = larger(ceil_div(operands.columns, tile.columns), 1)
-    with k.launch(_LONG_ROW_BLOCKS) as (block, thread):
-        team = Team(thread, BLOCK, tile.splits, tile.lanes)
+    blocks = smaller(machine.long_row_blocks, larger(matrix.rows, 1) * strips)
+    with k.launch(blocks) as (block, thread):
+        team = Team(thread, threads, tile.splits, tile.lanes)
         (tasks,) = k.hold([as_index(count[0]) * strips])
-        with k.loop(ceil_div(tasks - block, _LONG_ROW_BLOCKS)) as turn:
-            task = turn * _LONG_ROW_BLOCKS + block
+        with k.loop(ceil_div(tasks - block, blocks)) as turn:
+            task = turn * blocks + block
             row, begin, end = k.cells([long_rows[task // strips], as_index(0), as_index(0)])
             _find_entries(k, operands, row.value, begin, end)
             _row(k, operands, tile, team, row.value, task % strips, begin.value, end.value, True)
@@ -244,7 +234,7 @@ def _row(
     end: Expr,
     is_mine: Expr,
 ) -> None:
-    """One team's sums. Every thread of the block must come here."""
+    """One team's sums. It has barriers, so every thread of the block must run it."""
     data, indices, _ = operands.matrix
     tall, wide = operands.matrix.block
     dtype = "float32" if data.dtype in ("float16", "bfloat16") else data.dtype
@@ -252,7 +242,7 @@ def _row(
     first = strip * tile.lanes * tile.loads + team.number % tile.lanes
     groups = [first + load * tile.lanes for load in range(tile.loads)]
     last_group = ceil_div(operands.columns, tile.width) - 1
-    # Threads past the last column repeat its loads, which spares the loop a branch.
+    # Threads past the last column load that column again, so the loop needs no branch.
     loaded_groups = [smaller(group, last_group) for group in groups]
 
     # An index is clamped for its load, and reported afterwards.
@@ -284,7 +274,7 @@ def _row(
             add([(k.hold([indices[entry]])[0], k.hold(values))])
 
     def load_run(array: Array, run: Expr) -> list[Expr]:
-        width = vector_width(array.dtype)
+        width = vector_width(k.machine, array.dtype)
         count = _ENTRIES_PER_LOAD // width
         return [x for i in range(count) for x in load_lanes(k, array, run * count + i, width)]
 

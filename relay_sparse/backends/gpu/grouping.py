@@ -7,9 +7,8 @@ from tvm import tirx
 
 from ...kernels.builder import Array
 from ...kernels.scalars import INDEX, Expr, as_index, ceil_div, larger, smaller, static
-from .launch import BLOCK, DeviceKernel, Team, add_fields
+from .launch import DeviceKernel, Team, add_fields
 
-_SCAN_BLOCKS = 1024
 _TERMS_PER_THREAD = 4
 _DIGIT_BITS = 4
 _KEYS_PER_THREAD = 16
@@ -25,17 +24,18 @@ def scan(
     visit: Callable[[Expr, Expr], None],
 ) -> None:
     """Call `visit(i, the sum of the terms before i)` for each i. It may overwrite term i."""
-    tile = BLOCK * _TERMS_PER_THREAD
-    blocks = smaller(larger(ceil_div(count, tile), 1), _SCAN_BLOCKS)
+    threads = k.machine.block_threads
+    tile = threads * _TERMS_PER_THREAD
+    blocks = smaller(larger(ceil_div(count, tile), 1), k.machine.scan_blocks)
     tiles = ceil_div(count, blocks * tile)
-    totals = k.scratch([_SCAN_BLOCKS], INDEX, "totals")
+    totals = k.scratch([k.machine.scan_blocks], INDEX, "totals")
 
     def block_sum(thread: Expr, first: Expr, stop: Expr, load: Callable[[Expr], Expr]) -> Expr:
-        """Valid on thread 0."""
+        """The sum of `load(i)` from `first` to `stop`. Only thread 0 gets it."""
         total = k.cell(0)
-        with k.loop(ceil_div(stop - first - thread, BLOCK)) as step:
-            total.value += as_index(load(first + step * BLOCK + thread))
-        k.gather([total], add_fields, Team(thread, BLOCK, BLOCK))
+        with k.loop(ceil_div(stop - first - thread, threads)) as step:
+            total.value += as_index(load(first + step * threads + thread))
+        k.gather([total], add_fields, Team(thread, threads, threads))
         return total.value
 
     if static(blocks) != 1:
@@ -46,7 +46,7 @@ def scan(
                 totals[block] = total
 
     with k.launch(blocks) as (block, thread):
-        board = k.shared([BLOCK], INDEX)
+        sums = k.shared([threads], INDEX)
         # Thread 0 carries the sum of all that came before the tile.
         carry = k.cell(0 if static(blocks) == 1 else block_sum(thread, 0, block, totals.load))
         with k.loop(tiles) as number:
@@ -55,15 +55,15 @@ def scan(
             zero = as_index(0)
             terms = k.hold([tirx.if_then_else(i < count, as_index(term(i)), zero) for i in places])
             running = k.cell(sum(terms, tirx.Select(thread == 0, carry.value, zero)))
-            for level in range(BLOCK.bit_length() - 1):
-                board[thread] = running.value
+            for level in range(threads.bit_length() - 1):
+                sums[thread] = running.value
                 k.barrier()
                 with k.when(thread >= 1 << level):
-                    running.value += board[thread - (1 << level)]
+                    running.value += sums[thread - (1 << level)]
                 k.barrier()
-            board[thread] = running.value
+            sums[thread] = running.value
             k.barrier()
-            carry.value = board[BLOCK - 1]
+            carry.value = sums[threads - 1]
             k.barrier()
             for place, value in reversed(list(zip(places, terms, strict=True))):
                 running.value -= value
@@ -79,7 +79,7 @@ def sort_by(
     Gives the entry at each place, and the place where each group starts.
     """
     size = larger(count, 1)
-    # Each has two halves, which take turns as a pass's source.
+    # Each pass reads one of the two rows and writes the other.
     keys, entries = (k.scratch([2, size], INDEX, name) for name in ("keys", "entries"))
     chunks, digits = ceil_div(count, _KEYS_PER_THREAD), 1 << _DIGIT_BITS
     starts = k.scratch([digits, larger(chunks, 1)], INDEX, "starts")

@@ -1,46 +1,30 @@
-"""The builder's GPU side: launches, shared memory and sums across the threads of a block."""
+"""The builder's GPU side: launches, shared memory, atomics and reductions within a block."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import tvm
-import tvm_ffi
 from tvm import tirx
 
-from ...kernels.builder import Array, Cell, Kernel
+from ...kernels.builder import Array, Cell, Kernel, declare
 from ...kernels.scalars import (
     INDEX,
     Expr,
     as_index,
     ceil_div,
     dtype_of,
-    find_all,
     item_bytes,
     larger,
     product,
     static,
 )
+from .machine import Machine
+from .spelling import printable, spelling
 
 THREAD_EXTENT = "thread_extent"
-# Threads per block; every CUDA and OpenCL device allows this many.
-BLOCK = 256
-WARP = 32
-# The threads that a large card keeps in flight.
-RESIDENT_THREADS = 1 << 18
 # How many partial results one thread combines between two barriers.
 _FAN_IN = 8
-# The scalars that TVM's CUDA runtime can pass to a kernel.
-ARGUMENT_DTYPES = frozenset({"int32", "int64", "uint32", "float32", "float64"})
-_BIT_CASTS = {
-    ("float32", "int32"): ("__float_as_int", "as_int"),
-    ("float32", "uint32"): ("__float_as_uint", "as_uint"),
-    ("float64", "int64"): ("(int64_t)__double_as_longlong", "as_long"),
-    ("int32", "float32"): ("__int_as_float", "as_float"),
-    ("uint32", "float32"): ("__uint_as_float", "as_float"),
-    ("int64", "float64"): ("__longlong_as_double", "as_double"),
-}
 
 Combine = Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
 
@@ -48,21 +32,28 @@ Combine = Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
 class DeviceKernel(Kernel):
     """Its top level is host code, which may touch an `Array` only inside a `launch`."""
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine) -> None:
         super().__init__()
+        self.machine = machine
         self.clears_error = False
+
+    def _register(self, value: Expr, name: str) -> Any:
+        return declare(1, dtype_of(value), name, "local")
 
     def adopt(self, array: Array) -> Array:
         """Another kernel's array, for use in this one."""
         return Array(self, array.buffer, array.shape)
 
     @contextmanager
-    def launch(self, blocks: Expr, threads: int = BLOCK) -> Iterator[tuple[Expr, Expr]]:
-        """Run the body on every (block, thread). CUDA has no empty grid, so 0 blocks are 1."""
+    def launch(self, blocks: Expr, threads: int = 0) -> Iterator[tuple[Expr, Expr]]:
+        """Run the body on every (block, thread); by default, blocks are of the machine's size.
+
+        CUDA has no empty grid, so there is always at least one block.
+        """
         with (
             self._bound("blockIdx.x", larger(blocks, 1)) as block,
-            self._bound("threadIdx.x", threads) as thread,
-            self.scope(_printable),
+            self._bound("threadIdx.x", threads or self.machine.block_threads) as thread,
+            self.scope(printable),
         ):
             yield block, thread
 
@@ -75,8 +66,9 @@ class DeviceKernel(Kernel):
             yield variable
 
     @contextmanager
-    def grid(self, extent: Expr, threads: int = BLOCK) -> Iterator[Expr]:
+    def grid(self, extent: Expr, threads: int = 0) -> Iterator[Expr]:
         """Run the body on one thread for each of `range(extent)`."""
+        threads = threads or self.machine.block_threads
         with self.launch(ceil_div(extent, threads), threads) as (block, thread):
             position = block * threads + thread
             with self.when(position < extent):
@@ -87,8 +79,7 @@ class DeviceKernel(Kernel):
 
     def shared(self, shape: Sequence[int], dtype: str) -> Array:
         """Uninitialised memory that the threads of one block share."""
-        size = [as_index(product(shape))]
-        buffer = tirx.decl_buffer(size, dtype, "shared", scope="shared", layout=None)
+        buffer = declare(product(shape), dtype, "shared", "shared")
         self.emit(tirx.AllocBuffer(buffer))
         return Array(self, buffer, shape)
 
@@ -110,7 +101,10 @@ class DeviceKernel(Kernel):
         return self.hold([_atomic(("atomicCAS", "atom_cmpxchg"), element, expected, value)])[0]
 
     def clear_error(self) -> None:
-        """Reset the error flag here, which saves the launch that would. No `fail` may race it."""
+        """Reset the error flag in this launch, which saves a launch that does only that.
+
+        Every `fail` must come in a later launch, or after a barrier in the same block.
+        """
         self._flag.value = 0
         self.clears_error = True
 
@@ -118,7 +112,7 @@ class DeviceKernel(Kernel):
         return [self.cell(value) for value in values]
 
     def assign(self, cells: Sequence[Cell], values: Sequence[Expr]) -> None:
-        """Set the cells at once, as the values may read them."""
+        """Evaluate all the values before setting any cell, since they may read the cells."""
         held = values if len(cells) == 1 else self.hold(values)
         for cell, value in zip(cells, held, strict=True):
             cell.value = value
@@ -127,18 +121,18 @@ class DeviceKernel(Kernel):
         """Combine `cells` over each team, in a fixed order, into those of its member 0."""
         if team.size == 1:
             return
-        boards = [self.shared([team.threads], dtype_of(cell.value)) for cell in cells]
+        partials = [self.shared([team.threads], dtype_of(cell.value)) for cell in cells]
         active = team.size
         while active > 1:
             with self.when(team.member < active):
-                for board, cell in zip(boards, cells, strict=True):
-                    board[team.thread] = cell.value
+                for partial, cell in zip(partials, cells, strict=True):
+                    partial[team.thread] = cell.value
             self.barrier()
             fan_in = min(active, _FAN_IN)
             active //= fan_in
             with self.when(team.member < active), self.unrolled(fan_in - 1) as step:
                 other = team.thread + (step + 1) * active * team.stride
-                values = self.hold([board[other] for board in boards])
+                values = self.hold([partial[other] for partial in partials])
                 self.assign(cells, combine([cell.value for cell in cells], values))
             self.barrier()
 
@@ -173,56 +167,17 @@ class Team:
         self.number = thread // (stride * size) * stride + thread % stride
 
 
-def _spelling(cuda: str, opencl: str) -> str:
-    return cuda if tvm.target.Target.current().kind.name == "cuda" else opencl
-
-
-def _printable(body: Any) -> Any:
-    rules = [(tvm.ir.Call, _bit_cast), (tirx.FloatImm, _exact), (tirx.Cast, _kept_on_device)]
-    return tvm_ffi.structural_map(body, rules)
-
-
-def _kept_on_device(cast: Expr) -> Expr:
-    """TVM moves what kernels have in common to the host, even if it cannot pass the result back.
-
-    It moves no call, and one with no name prints as a pair of brackets.
-    """
-    if dtype_of(cast) in ARGUMENT_DTYPES or find_all(cast, tvm.ir.TensorLoad):
-        return cast
-    return tirx.Cast(cast.ty, tirx.call_pure_extern(dtype_of(cast.value), "", cast.value))
-
-
-def _exact(number: Expr) -> Expr:
-    """TVM prints a float64 with 15 decimals, which makes 1e-20 zero."""
-    if dtype_of(number) != "float64" or float(f"{number.value:.15f}") == number.value:
-        return number
-    bits = as_index(np.float64(number.value).view(np.int64))
-    return tirx.call_pure_extern("float64", _spelling(*_BIT_CASTS["int64", "float64"]), bits)
-
-
-def _bit_cast(call: Expr) -> Expr:
-    """TVM reinterprets a value by taking its address, which a constant does not have."""
-    if not (call.op.name.endswith(".reinterpret") and tvm.ir.is_prim_expr(call.args[0])):
-        return call
-    names = _BIT_CASTS.get((dtype_of(call.args[0]), dtype_of(call)))
-    return tirx.call_pure_extern(dtype_of(call), _spelling(*names), *call.args) if names else call
-
-
 def _atomic(names: tuple[str, str], element: Expr, *values: Expr) -> Expr:
-    return tirx.call_extern("int32", _spelling(*names), tirx.address_of(element), *values)
+    return tirx.call_extern("int32", spelling(*names), tirx.address_of(element), *values)
 
 
 def add_fields(a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
     return [x + y for x, y in zip(a, b, strict=True)]
 
 
-def ceil_power_of_two(value: int) -> int:
-    return 1 << max(value - 1, 0).bit_length()
-
-
-def vector_width(dtype: str) -> int:
-    """Elements per 16-byte load, for the types whose vectors every backend has."""
-    return 16 // item_bytes(dtype) if item_bytes(dtype) >= 4 else 1
+def vector_width(machine: Machine, dtype: str) -> int:
+    """Elements per load. CUDA and OpenCL agree on vectors only of 4- and 8-byte types."""
+    return machine.load_bytes // item_bytes(dtype) if item_bytes(dtype) >= 4 else 1
 
 
 def load_lanes(k: Kernel, array: Array, group: Expr, lanes: int) -> list[Expr]:

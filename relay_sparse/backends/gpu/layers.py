@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
-from tvm import te, tirx
+from tvm import relax, te, tirx
 
 from ...kernels.builder import Array
 from ...kernels.csr import Csr, Product
@@ -21,48 +20,100 @@ from ...kernels.scalars import (
     unravel,
 )
 from ...layers.layer import Weighted
+from ...layers.product import Convolution
+from ...layers.window import Depthwise
 from ..epilogue import apply_steps, row_major_element
+from ..rules import Lowering
 from . import csr
-from .launch import WARP, DeviceKernel, Team, add_fields, load_lanes, store_lanes
+from .launch import DeviceKernel, Team, add_fields, load_lanes, store_lanes
+from .machine import Machine
 from .offload import extern
 
 _LANES = 4
 _THREADS = 128
-# With fewer threads than this, a layer waits on memory latency more than it computes.
-_BUSY_THREADS = 1 << 16
 _MAX_UNROLLED_TAPS = 49
 
 # Receives a pixel, a channel, and the sums for that channel and the next few.
 Finish = Callable[[Expr, Expr, Sequence[Expr]], None]
 
 
-@dataclass(frozen=True)
-class LayerKernel:
-    """`body(kernel, layer, finish, output_pixels, source, *weights)` computes the sums."""
-
-    name: str
-    weights: Sequence[np.ndarray]
-    body: Callable[..., None]
+_FLOATS_ONLY = "the GPU has tuned kernels only for float layers"
 
 
-def per_channel_constants(layer: Weighted) -> list[np.ndarray]:
-    values = [layer.bias, *(step.per_channel for step in layer.steps)]
-    return [np.ascontiguousarray(value, np.float32) for value in values if value is not None]
+def lower_sparse(layer: Convolution, machine: Machine) -> Lowering | str:
+    if layer.quantized is not None:
+        return _FLOATS_ONLY
+    reason = "the weights are stored sparse"
+    if not layer.is_stored_sparse:
+        weights = math.prod(layer.weights.shape)
+        products = weights * estimate(layer.output.batch, layer.output.pixels)
+        if layer.density > machine.sparse_density:
+            return f"more than {machine.sparse_density:.0%} of the weights are nonzero"
+        if not layer.window.is_pointwise:
+            return "only 1x1 convolutions and matrix products have a sparse kernel"
+        if products < machine.sparse_products and weights < machine.sparse_weights:
+            return "the layer is too small to gain from skipping zeros on a GPU"
+        reason = f"at most {machine.sparse_density:.0%} of the weights are nonzero"
+    matrix = scipy.sparse.csr_array(layer.weights)
+    parts = [matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)]
+    call = _call(layer, machine, "sparse_product", parts, _sparse)
+
+    def emit(builder: relax.BlockBuilder) -> relax.Expr:
+        if not _wants_channel_major(layer):
+            return call(builder)
+        source = builder.emit_te(
+            lambda x: _channel_major(x, machine), layer.source, primfunc_name_hint="channel_major"
+        )
+        return call(builder, source)
+
+    return Lowering(replacements={layer.result: emit}, is_sparse=True, reason=reason)
 
 
-def compute(
-    layer: Weighted, kernel: LayerKernel, shape: Sequence[Expr], tensors: Sequence[te.Tensor]
-) -> te.Tensor:
-    """`tensors` are the source, the weights, `per_channel_constants` and the layer's operands."""
-    own = 1 + len(kernel.weights)
+def lower_dense(layer: Convolution, machine: Machine) -> Lowering | str:
+    if layer.quantized is not None:
+        return _FLOATS_ONLY
+    padding = -len(layer.weights) % _LANES
+    weights = np.ascontiguousarray(np.pad(layer.weights, [(0, padding), (0, 0)]).T)
+    call = _call(layer, machine, layer.name, [weights], _dense)
+    return Lowering(replacements={layer.result: call})
+
+
+def lower_depthwise(layer: Depthwise, machine: Machine) -> Lowering | str:
+    if layer.quantized is not None:
+        return _FLOATS_ONLY
+    call = _call(layer, machine, "depthwise", [np.ascontiguousarray(layer.weights.T)], _depthwise)
+    return Lowering(replacements={layer.result: call})
+
+
+def _call(
+    layer: Weighted,
+    machine: Machine,
+    name: str,
+    weights: Sequence[np.ndarray],
+    sums: Callable[..., None],
+) -> Callable[..., relax.Expr]:
+    """Emits the kernel whose sums are `sums(k, layer, finish, output_pixels, source, *weights)`."""
+    own = 1 + len(weights)
+    per_channel = [
+        np.ascontiguousarray(values, np.float32)
+        for values in [layer.bias, *(step.per_channel for step in layer.steps)]
+        if values is not None
+    ]
 
     def body(k: DeviceKernel, *arrays: Array) -> None:
         *extras, out = arrays[own:]
-        count = len(extras) - len(layer.step_tensors)
-        finish = _finisher(k, layer, extras[:count], extras[count:], out)
-        kernel.body(k, layer, finish, out.size // layer.output.channels, *arrays[:own])
+        finish = _finisher(k, layer, extras[: len(per_channel)], extras[len(per_channel) :], out)
+        sums(k, layer, finish, out.size // layer.output.channels, *arrays[:own])
 
-    return extern(kernel.name, tensors, [(shape, "float32")], body)[0]
+    def compute(shape: Sequence[Expr], *tensors: te.Tensor) -> te.Tensor:
+        return extern(name, tensors, [(shape, "float32")], body, machine)[0]
+
+    def emit(builder: relax.BlockBuilder, source: relax.Expr = layer.source) -> relax.Expr:
+        tensors = [source, *map(relax.const, [*weights, *per_channel]), *layer.reads[1:]]
+        shape = list(layer.result.ty.shape.values)
+        return builder.call_te(compute, shape, *tensors, primfunc_name_hint=name)
+
+    return emit
 
 
 def _finisher(
@@ -128,19 +179,14 @@ def _window_load(
     ]
 
 
-def dense(layer: Weighted) -> LayerKernel:
-    padding = -len(layer.weights) % _LANES
-    weights = np.ascontiguousarray(np.pad(layer.weights, [(0, padding), (0, 0)]).T)
-    return LayerKernel(layer.name, [weights], _dense)
-
-
-def dense_tile(pixels: int, groups: int, steps: int) -> tuple[int, int]:
+def _dense_tile(pixels: int, groups: int, steps: int, machine: Machine) -> tuple[int, int]:
     """Pixels per thread, and threads per sum."""
+    busy = machine.busy_dense_threads
     most_splits = min(floor_power_of_two(steps // 2), _THREADS // 8)
     for height in (8, 4, 2, 1):
         threads = ceil_div(pixels, height) * groups
-        splits = min(floor_power_of_two(_BUSY_THREADS // threads), most_splits)
-        enough = _BUSY_THREADS if height == 8 else _BUSY_THREADS // 2
+        splits = min(floor_power_of_two(busy // threads), most_splits)
+        enough = busy if height == 8 else busy // 2
         if height <= pixels and threads * (1 if height == 8 else splits) >= enough:
             break
     return height, splits
@@ -153,7 +199,7 @@ def _dense(
     depth = math.gcd(layer.input.channels, _LANES)
     groups, per_tap = weights.shape[1] // _LANES, layer.input.channels // depth
     steps = layer.window.taps * per_tap
-    height, splits = dense_tile(estimate(pixels), groups, steps)
+    height, splits = _dense_tile(estimate(pixels), groups, steps, k.machine)
     tasks, teams = ceil_div(pixels, height) * groups, _THREADS // splits
     with k.launch(ceil_div(tasks, teams), _THREADS) as (block, thread):
         team = Team(thread, _THREADS, splits, teams)
@@ -185,10 +231,6 @@ def _dense(
                 finish(first + offset, group * _LANES, [total.value for total in totals])
 
 
-def depthwise(layer: Weighted) -> LayerKernel:
-    return LayerKernel("depthwise", [np.ascontiguousarray(layer.weights.T)], _depthwise)
-
-
 def _depthwise(
     k: DeviceKernel, layer: Weighted, finish: Finish, pixels: Expr, source: Array, weights: Array
 ) -> None:
@@ -207,12 +249,12 @@ def _depthwise(
         finish(pixel, group * lanes, [total.value for total in sums])
 
 
-def wants_channel_major(layer: Weighted) -> bool:
-    """Whether `sparse` takes its source from `channel_major`."""
+def _wants_channel_major(layer: Weighted) -> bool:
+    """Whether `_sparse` takes its source from `_channel_major`."""
     return estimate(layer.input.batch, layer.input.pixels) >= csr.WIDE
 
 
-def channel_major(source: te.Tensor) -> te.Tensor:
+def _channel_major(source: te.Tensor, machine: Machine) -> te.Tensor:
     """[channels, pixels], with the pixels padded to whole vectors."""
     pixels, channels = product(source.shape[:-1]), source.shape[-1]
 
@@ -221,14 +263,7 @@ def channel_major(source: te.Tensor) -> te.Tensor:
         csr.pack(k, matrix, Product(dense_transposed=True), out)
 
     shape = [channels, round_up(pixels, _LANES)]
-    return extern("channel_major", [source], [(shape, "float32")], body)[0]
-
-
-def sparse(layer: Weighted) -> LayerKernel:
-    """For a pointwise layer."""
-    matrix = scipy.sparse.csr_array(layer.weights)
-    parts = [matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)]
-    return LayerKernel("sparse_product", parts, _sparse)
+    return extern("channel_major", [source], [(shape, "float32")], body, machine)[0]
 
 
 def _sparse(
@@ -245,9 +280,10 @@ def _sparse(
         return k.hold([source[pixel * depth + channel]])
 
     rows, entries = matrix.rows, matrix.indices.size
-    if wants_channel_major(layer):
-        load, tile = csr.row_loader(k, source), csr.wide_tile(rows, entries, estimate(pixels), 4)
+    if _wants_channel_major(layer):
+        load = csr.row_loader(k, source)
+        tile = csr.wide_tile(rows, entries, estimate(pixels), _LANES, k.machine)
     else:
-        splits = min(floor_power_of_two(entries // (rows * 4)), WARP)
+        splits = min(floor_power_of_two(entries // (rows * 4)), k.machine.warp_threads)
         load, tile = load_one, csr.Tile(splits=splits, threads=_THREADS)
     csr.multiply(k, csr.Operands(matrix, depth, pixels, load, store, is_trusted=True), tile)

@@ -17,6 +17,7 @@ from ...kernels.scalars import (
     floor_power_of_two,
     larger,
     mentions,
+    next_power_of_two,
     product,
     smaller,
     static,
@@ -25,14 +26,13 @@ from ...kernels.scalars import (
     unravel,
 )
 from ...kernels.stages import Axis, Stage
-from .launch import BLOCK, RESIDENT_THREADS, WARP, DeviceKernel, Team, ceil_power_of_two
+from .launch import DeviceKernel, Team
+from .machine import Machine
 
 # Receives a result's position and its fields.
 Store = Callable[[Expr, Sequence[Expr]], None]
 
 _LOADS_IN_FLIGHT = 8
-# A second launch pays only if it spares each thread this many elements.
-_SPLIT_ABOVE = 64
 _MAX_PARTS = 2048
 
 
@@ -58,7 +58,8 @@ def coordinates(axes: Sequence[Axis], position: Expr) -> dict[Expr, Expr]:
 
 
 def emit_reduction(k: DeviceKernel, stage: Stage, store: Store) -> None:
-    reducer = stage.reducer
+    machine, reducer = k.machine, stage.reducer
+    threads, split_above = machine.block_threads, machine.split_reduction_above
     assert reducer is not None
     dtypes = [dtype_of(value) for value in stage.values]
     neutral = reducer.identity(dtypes)
@@ -71,10 +72,10 @@ def emit_reduction(k: DeviceKernel, stage: Stage, store: Store) -> None:
         return [substitute(value, coordinates(stage.spatial, result)) for value in stage.identity]
 
     def emit(fold: _Fold, plan: _Plan, store: Store) -> None:
-        teams = BLOCK // plan.team
+        teams = threads // plan.team
         groups = ceil_div(fold.results, teams)
         with k.launch(groups * plan.parts) as (block, thread):
-            team = Team(thread, BLOCK, plan.team, 1 if plan.along_rows else teams)
+            team = Team(thread, threads, plan.team, 1 if plan.along_rows else teams)
             group, part = block // plan.parts, block % plan.parts
             result = group * teams + team.number
             cells = k.cells(neutral)
@@ -110,18 +111,18 @@ def emit_reduction(k: DeviceKernel, stage: Stage, store: Store) -> None:
             accumulate=reducer.combine,
             initial=lambda _: neutral,
         )
-        emit(rest, _Plan(min(max(ceil_power_of_two(plan.parts) // 4, 1), BLOCK), True), store)
+        emit(rest, _Plan(min(max(next_power_of_two(plan.parts) // 4, 1), threads), True), store)
 
     results, length = (product(a.extent for a in axes) for axes in (stage.spatial, stage.reduce))
     fold = _Fold(results, length, element, reducer.advance, initial)
     along_rows = _reads_along_rows(stage)
-    usual = _plan(estimate(results), estimate(length), along_rows)
+    usual = _plan(machine, estimate(results), estimate(length), along_rows)
     if static(length) is not None:
         return run(fold, usual)
     # An open length may turn out tiny or huge, and the plans for those differ most.
-    short = _plan(estimate(results), 4 * _SPLIT_ABOVE, along_rows)
-    long = _plan(static(results) or 1, 1 << 22, along_rows)
-    is_long = tirx.all(length > BLOCK * _SPLIT_ABOVE, as_index(larger(results, 1)) < BLOCK)
+    short = _plan(machine, estimate(results), 4 * split_above, along_rows)
+    long = _plan(machine, static(results) or 1, 1 << 22, along_rows)
+    is_long = tirx.all(length > threads * split_above, as_index(larger(results, 1)) < threads)
     k.branch(is_long, lambda: run(fold, long), lambda: run(fold, short))
 
 
@@ -142,16 +143,19 @@ def _reads_along_rows(stage: Stage) -> bool:
     return scattered(stage.reduce[-1]) < scattered(stage.spatial[-1])
 
 
-def _plan(results: int, length: int, along_rows: bool) -> _Plan:
+def _plan(machine: Machine, results: int, length: int, along_rows: bool) -> _Plan:
+    threads, split_above = machine.block_threads, machine.split_reduction_above
     results = max(results, 1)
-    wanted = ceil_power_of_two(ceil_div(RESIDENT_THREADS, results))
+    wanted = next_power_of_two(ceil_div(machine.resident_threads, results))
     if along_rows:
         # A team reads whole cache lines, and larger teams keep the last wave of blocks short.
-        team = max(wanted, WARP // 4, length // _SPLIT_ABOVE)
-        team = min(floor_power_of_two(min(team, length // 4)), BLOCK)
+        team = max(wanted, machine.warp_threads // 4, length // split_above)
+        team = min(floor_power_of_two(min(team, length // 4)), threads)
     else:
-        side_by_side = min(ceil_power_of_two(results), WARP)
-        team = min(wanted, floor_power_of_two(length // 4), BLOCK // side_by_side)
-    parts = min(4 * RESIDENT_THREADS // (results * team), length // (team * _SPLIT_ABOVE // 2))
-    is_split = results * team < RESIDENT_THREADS and length > team * _SPLIT_ABOVE
+        side_by_side = min(next_power_of_two(results), machine.warp_threads)
+        team = min(wanted, floor_power_of_two(length // 4), threads // side_by_side)
+    parts = min(
+        4 * machine.resident_threads // (results * team), length // (team * split_above // 2)
+    )
+    is_split = results * team < machine.resident_threads and length > team * split_above
     return _Plan(team, along_rows, min(parts, _MAX_PARTS) if is_split else 1)

@@ -4,13 +4,12 @@ Each output element gathers its own entries in their order, so results are those
 every run, and any dtype and combining step works.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tvm import tirx
 
+from ...kernels import named
 from ...kernels.builder import Array
 from ...kernels.csr import MALFORMED, Csr
 from ...kernels.scalars import (
@@ -29,24 +28,13 @@ from ...kernels.scalars import (
 from .grouping import Members, bisect, group_by, scan, sort_by
 from .launch import DeviceKernel
 
-# Up to these, testing every entry for every element is quicker than the launches of a sort.
-_FEW_ENTRIES = 512
-_FEW_TESTS = 1 << 24
-
-
-def replacement(block: Any) -> Callable[..., None] | None:
-    """The body that stands in for an extern's, taking the same arrays."""
-    body = _BODIES.get(str(block.name_hint))
-    if body is None:
-        return None
-    options = {name: block.annotations.get(name) for name in body.__kwdefaults__ or ()}
-    return None if any(x is None for x in options.values()) else functools.partial(body, **options)
-
 
 def _members(
     k: DeviceKernel, count: Expr, groups: Expr, width: Expr, key: Callable[[Expr], Expr]
 ) -> Members:
-    if estimate(count) > _FEW_ENTRIES or estimate(count, groups, width) > _FEW_TESTS:
+    """Few entries are searched by every output element, which saves the launches of a sort."""
+    tests = estimate(count, groups, width)
+    if estimate(count) > k.machine.searched_entries or tests > k.machine.searched_tests:
         return group_by(k, count, groups, key)
     keys = k.scratch([larger(count, 1)], "int64", "keys")
     with k.grid(count) as entry:
@@ -67,16 +55,10 @@ def _elements(k: DeviceKernel, out: Array, width: Expr) -> Iterator[tuple[Expr, 
         yield position, position // larger(width, 1), position % larger(width, 1)
 
 
-def _scatter(
-    k: DeviceKernel,
-    indices: Array,
-    updates: Array,
-    out: Array,
-    *,
-    step: Any = None,
-    drop_negative: Any = None,
+def scatter(
+    kernel: named.Scatter, k: DeviceKernel, indices: Array, updates: Array, out: Array
 ) -> None:
-    depth = static(indices.shape[-1]) or 0
+    depth, step = static(indices.shape[-1]) or 0, kernel.step
     extents, width = out.shape[:depth], product(out.shape[depth:])
 
     def key(entry: Expr) -> Expr:
@@ -84,7 +66,7 @@ def _scatter(
         found = k.cell(as_index(product(extents)))
         valid = tirx.all(tirx.const(True), *map(in_range, place, extents))
         with (
-            k.when(place[0] >= 0 if drop_negative else True),
+            k.when(place[0] >= 0 if kernel.drop_negative else True),
             k.checked(valid, "scatter: an index is outside the output"),
         ):
             found.value = ravel(place, extents)
@@ -100,17 +82,9 @@ def _scatter(
         out[position] = total.value
 
 
-def _embedding_bags(
-    k: DeviceKernel,
-    ids: Array,
-    indices: Array,
-    weights: Array,
-    table: Array,
-    out: Array,
-    *,
-    norm_power: Any = None,
-) -> None:
-    depth, power = indices.shape[1] - 1, int(norm_power)
+def embedding_bags(kernel: named.EmbeddingBags, k: DeviceKernel, *arrays: Array) -> None:
+    ids, indices, weights, table, out = arrays
+    depth, power = indices.shape[1] - 1, int(kernel.norm_power)
     extents, width = out.shape[:depth], product(table.shape[1:])
 
     def key(entry: Expr) -> Expr:
@@ -127,6 +101,7 @@ def _embedding_bags(
         following = k.cell(-1)
 
         def close_run() -> None:
+            """As in LiteRT, each run of consecutive entries is normalised on its own."""
             if power:
                 with k.when(following.value >= 0):
                     total.value *= 1 / (tirx.sqrt(norm.value) if power == 2 else norm.value)
@@ -143,7 +118,7 @@ def _embedding_bags(
         out[position] = total.value
 
 
-def _count_segments(k: DeviceKernel, ids: Array, out: Array) -> None:
+def count_segments(_: named.CountSegments, k: DeviceKernel, ids: Array, out: Array) -> None:
     with k.launch(1, 1):
         k.clear_error()
         out[0] = 0
@@ -157,7 +132,7 @@ def _count_segments(k: DeviceKernel, ids: Array, out: Array) -> None:
             out[0] = as_index(ids[i]) + 1
 
 
-def _true_coordinates(k: DeviceKernel, mask: Array, out: Array) -> None:
+def true_coordinates(_: named.TrueCoordinates, k: DeviceKernel, mask: Array, out: Array) -> None:
     def write(position: Expr, found: Expr) -> None:
         with k.when(mask[position]):
             for axis, coordinate in enumerate(unravel(position, mask.shape)):
@@ -166,7 +141,7 @@ def _true_coordinates(k: DeviceKernel, mask: Array, out: Array) -> None:
     scan(k, mask.size, mask.load, write)
 
 
-def _sparse_transpose(k: DeviceKernel, *arrays: Array) -> None:
+def sparse_transpose(_: named.SparseTranspose, k: DeviceKernel, *arrays: Array) -> None:
     source, result = Csr(*arrays[:3]), Csr(*arrays[3:])
     indptr, rows, columns = source.indptr, source.rows, result.indptr.size - 1
     stored = source.indices.size
@@ -194,12 +169,3 @@ def _sparse_transpose(k: DeviceKernel, *arrays: Array) -> None:
             row = bisect(k, rows, lambda row: indptr[row + 1] <= entry)
             result.data[place] = source.data[entry]
             result.indices[place] = row.astype(result.indices.dtype)
-
-
-_BODIES: dict[str, Any] = {
-    "sparse_transpose": _sparse_transpose,
-    "scatter": _scatter,
-    "embedding_bags": _embedding_bags,
-    "count_segments": _count_segments,
-    "true_coordinates": _true_coordinates,
-}

@@ -1,23 +1,26 @@
 """Give any fused function its launches."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
+from ...kernels import named
 from ...kernels.builder import Array, Kernel
 from ...kernels.scalars import Expr, find_all, product, provably_equal, substitute
 from ...kernels.stages import SCHEDULED, Stage, map_loads, opaque_block, reschedule
+from ..rules import choose
 from .elementwise import emit_map
 from .launch import DeviceKernel
+from .machine import Machine
 from .offload import has_launches, offload, program
 from .reduction import coordinates, emit_reduction, store_fields
-from .scatter import replacement
+from .rules import RULES, Launches
 
 
-def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
+def schedule(function: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
     if function.attrs.get(SCHEDULED):
         return function
     parts: list[Any] = []
@@ -30,6 +33,7 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     views = {each.buffer: each for each in find_all(root.body, tirx.DeclBuffer)}
     temporaries = set(root.alloc_buffers)
     private = {view for view, each in views.items() if _variables(each.data) & temporaries}
+    # A temporary that only stages use may be dropped when its one reader joins its reduction.
     seen_whole = _variables([part for part in parts if not isinstance(part, Stage)])
     private -= {view for view, each in views.items() if _variables(each.data) & seen_whole}
 
@@ -37,11 +41,11 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     while parts:
         part = parts.pop(0)
         if not isinstance(part, Stage):
-            statements.append(_other(part))
+            statements.append(_other(part, machine))
         elif part.reduce and parts and _is_epilogue(parts[0], part, parts[1:], private):
-            statements.append(_stage(part, parts.pop(0)))
+            statements.append(_stage(part, parts.pop(0), machine))
         else:
-            statements.append(_stage(part, None))
+            statements.append(_stage(part, None, machine))
 
     used = _variables(statements)
     statements = [each for view, each in views.items() if view in used] + statements
@@ -61,19 +65,24 @@ def _with_root(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return function if has_root else function.with_body(opaque_block("root", body))
 
 
-def _other(statement: Any) -> Any:
+def _other(statement: Any, machine: Machine) -> Any:
     if has_launches(statement):
         return statement
     if not isinstance(statement, s_tir.SBlockRealize) or statement.block.iter_vars:
-        return offload(statement)
+        return offload(statement, machine)
     block = statement.block
-    if (body := replacement(block)) is not None:
-        k = Kernel()
-        # An extern starts by viewing each of its arguments, in order.
-        views = find_all(block.body, tirx.DeclBuffer)
-        k.emit(program(body, [k.view(view.data.args[0]) for view in views]))
-        return k.finish()
-    return opaque_block(block.name_hint, offload(block.body), block.alloc_buffers)
+    body = lower_extern(block.annotations, block.body, machine)
+    return opaque_block(block.name_hint, body, block.alloc_buffers)
+
+
+def lower_extern(attrs: Mapping[str, Any], body: Any, machine: Machine) -> Any:
+    """The host code and launches for the body of an `extern` with these attributes."""
+    lowering = choose(RULES, named.NamedKernel.from_attrs(attrs), machine).lowering
+    if not isinstance(lowering, Launches):
+        return offload(body, machine)
+    k = Kernel()
+    k.emit(program(lowering.body, named.arguments(k, body), machine))
+    return k.finish()
 
 
 def _size(stage: Stage) -> Expr:
@@ -97,7 +106,7 @@ def _values_at(stage: Stage, position: Expr) -> list[Expr]:
     return [substitute(value, coordinates(stage.spatial, position)) for value in stage.values]
 
 
-def _stage(stage: Stage, epilogue: Stage | None) -> Any:
+def _stage(stage: Stage, epilogue: Stage | None, machine: Machine) -> Any:
     def body(k: DeviceKernel, *outputs: Array) -> None:
         def store(position: Expr, fields: Sequence[Expr]) -> None:
             if epilogue is not None:
@@ -114,4 +123,4 @@ def _stage(stage: Stage, epilogue: Stage | None) -> Any:
         else:
             emit_map(k, _size(stage), lambda position: _values_at(stage, position), store)
 
-    return program(body, (epilogue or stage).outputs)
+    return program(body, (epilogue or stage).outputs, machine)

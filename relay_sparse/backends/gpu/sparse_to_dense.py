@@ -2,82 +2,96 @@
 
 from collections.abc import Sequence
 
-from tvm import te, tirx
+from tvm import tirx
 
+from ...kernels import named
 from ...kernels.builder import Array
-from ...kernels.scalars import INDEX, Expr, as_index, ceil_div, in_range, item_bytes, larger, splat
+from ...kernels.scalars import (
+    INDEX,
+    Expr,
+    as_index,
+    ceil_div,
+    floor_power_of_two,
+    in_range,
+    item_bytes,
+    larger,
+    splat,
+)
 from ...kernels.sparse_to_dense import OUT_OF_RANGE, entry_count, entry_value, locate_entry
-from .launch import BLOCK, DeviceKernel, vector_width
-from .offload import extern
+from .launch import DeviceKernel, vector_width
 
-# The outputs that one block owns when a single launch does everything.
+# The outputs that one block owns when a single launch does everything, if shared memory allows.
 _TILE = 4096
-# That launch reads every entry in every block, which suits only few entries or few blocks.
-_FEW_ENTRIES = 4096
-_FEW_VISITS = 1 << 21
+_MOST_TILES = 4096
 _BYTES_PER_THREAD = 32
 _FREE = -(1 << 31)
 _HASH_FACTOR = 0x61C8864680B583EB  # 2^64 over the square of the golden ratio.
 
 
-def sparse_to_dense(
-    indices: te.Tensor, shape: Sequence[Expr], values: te.Tensor, default: te.Tensor
-) -> te.Tensor:
-    def body(k: DeviceKernel, *arrays: Array) -> None:
-        entries, size = as_index(entry_count(arrays[0])), arrays[-1].size
-        is_small = tirx.all(entries <= _FEW_ENTRIES, entries * ceil_div(size, _TILE) <= _FEW_VISITS)
-        is_small = tirx.all(is_small, as_index(size) <= _TILE * _FEW_ENTRIES)
-        k.branch(is_small, lambda: _by_tiles(k, *arrays), lambda: _by_entries(k, *arrays))
+def fill_and_scatter(_: named.SparseToDense, k: DeviceKernel, *arrays: Array) -> None:
+    entries, size = as_index(entry_count(arrays[0])), arrays[-1].size
+    tiles = ceil_div(size, _tile(k))
+    is_small = tirx.all(
+        entries <= k.machine.tiled_entries,
+        entries * tiles <= k.machine.tiled_reads,
+        as_index(tiles) <= _MOST_TILES,
+    )
+    k.branch(is_small, lambda: _by_tiles(k, *arrays), lambda: _by_entries(k, *arrays))
 
-    return extern("sparse_to_dense", [indices, values, default], [(shape, values.dtype)], body)[0]
+
+def _tile(k: DeviceKernel) -> int:
+    return min(_TILE, floor_power_of_two(k.machine.shared_bytes // item_bytes("int32")))
 
 
 def _by_tiles(k: DeviceKernel, indices: Array, values: Array, default: Array, out: Array) -> None:
-    with k.launch(ceil_div(out.size, _TILE)) as (block, thread):
-        claims = k.shared([_TILE], "int32")
-        with k.unrolled(_TILE // BLOCK) as step:
-            claims[step * BLOCK + thread] = -1
-        # Block 0 sees every entry too, so it alone need report.
+    """One launch: each block reads every entry, and keeps those in its tile of the output."""
+    tile, threads = _tile(k), k.machine.block_threads
+    with k.launch(ceil_div(out.size, tile)) as (block, thread):
+        claims = k.shared([tile], "int32")
+        with k.unrolled(tile // threads) as step:
+            claims[step * threads + thread] = -1
+        # Block 0 reads every entry, so only it reports errors.
         with k.when(tirx.all(block == 0, thread == 0)):
             k.clear_error()
         k.barrier()
 
         def locate(entry: Expr) -> list[Expr]:
             valid, position = locate_entry(k, indices, entry, out.shape)
-            return [entry.astype("int32"), valid, position - block * _TILE]
+            return [entry.astype("int32"), valid, position - block * tile]
 
         def claim(found: Sequence[Expr]) -> None:
             entry, valid, offset = found
-            with k.when(tirx.all(valid, in_range(offset, _TILE))):
+            with k.when(tirx.all(valid, in_range(offset, tile))):
                 k.atomic_max(claims[offset], entry)
             with k.when(tirx.all(block == 0, tirx.Not(valid))):
                 k.fail(OUT_OF_RANGE)
 
-        k.strided(thread, entry_count(indices), BLOCK, 4, locate, claim)
+        k.strided(thread, entry_count(indices), threads, 4, locate, claim)
         k.barrier()
-        with k.unrolled(_TILE // BLOCK) as step:
-            offset = step * BLOCK + thread
-            with k.when(block * _TILE + offset < out.size):
+        with k.unrolled(tile // threads) as step:
+            offset = step * threads + thread
+            with k.when(block * tile + offset < out.size):
                 (entry,) = k.hold([claims[offset]])
                 value = tirx.if_then_else(entry < 0, default[0], entry_value(values, entry))
-                out[block * _TILE + offset] = value
+                out[block * tile + offset] = value
 
 
 def _by_entries(k: DeviceKernel, indices: Array, values: Array, default: Array, out: Array) -> None:
-    entries = entry_count(indices)
-    # Equal values need no order. Other entries meet their duplicates in a hash table, which is
-    # small enough to stay in the cache.
+    """A fill, and then a thread for each entry."""
+    entries, threads = entry_count(indices), k.machine.block_threads
+    # A hash table of positions finds the last among duplicates. With one value for all the
+    # entries, it does not matter which writes last.
     table = k.scratch([2 * entries + 1], "int32", "claims") if values.shape else None
-    lanes, size = vector_width(out.dtype), out.size
+    lanes, size = vector_width(k.machine, out.dtype), out.size
     stores = _BYTES_PER_THREAD // (lanes * item_bytes(out.dtype))
-    blocks = ceil_div(size // lanes, BLOCK * stores)
-    with k.launch(larger(blocks, ceil_div(table.size, BLOCK) if table else 0)) as (block, thread):
-        number = block * BLOCK + thread
+    blocks = ceil_div(size // lanes, threads * stores)
+    with k.launch(larger(blocks, ceil_div(table.size, threads) if table else 0)) as (block, thread):
+        number = block * threads + thread
         with k.when(number == 0):
             k.clear_error()
         (background,) = k.hold([default[0]])
         with k.unrolled(stores) as step:
-            group = (block * stores + step) * BLOCK + thread
+            group = (block * stores + step) * threads + thread
             with k.when(group < size // lanes):
                 out[group * lanes] = splat(background, lanes)
         with k.when(number < size % lanes):
@@ -97,6 +111,7 @@ def _by_entries(k: DeviceKernel, indices: Array, values: Array, default: Array, 
 
 
 def _rank(entry: Expr) -> Expr:
+    """The entry's number as an int32 above `_FREE`, so that nearly 2^32 entries fit."""
     return (entry + (_FREE + 1)).astype("int32")
 
 
@@ -121,7 +136,7 @@ def _claim(k: DeviceKernel, table: Array, indices: Array, shape: Sequence[Expr])
 
 
 def _hash(k: DeviceKernel, position: Expr) -> Expr:
-    """Two rounds, as one leaves positions at some strides in clusters."""
+    """Multiply and fold, twice: after one round, evenly spaced positions can still cluster."""
     bits = k.cell(position.astype("uint64"))
     for _ in range(2):
         bits.value *= tirx.const(_HASH_FACTOR, "uint64")
