@@ -47,7 +47,6 @@ def row_major_element(
 
     A tensor with fewer channels than the layer can be read only one lane at a time.
     """
-    dtype = "int32" if layer.quantized else "float32"
 
     def element(tensor: StepTensor) -> Expr:
         row = pixel
@@ -56,7 +55,7 @@ def row_major_element(
         is_padded = tensor.channels < layer.output.channels
         column = smaller(channel, tensor.channels - 1) if is_padded else channel
         stored = arrays[tensor.var].load(row * tensor.channels + column, lanes)
-        value = stored.astype(vector_dtype(dtype, lanes))
+        value = stored.astype(vector_dtype(layer.step_dtype, lanes))
         return padded(tensor, channel, value) if is_padded else value
 
     return element

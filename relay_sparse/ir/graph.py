@@ -15,6 +15,7 @@ from ..ops.registry import PREFIX, constant_array
 Var = Any
 # Emits what it needs and returns the binding's new value, or None to drop the binding.
 Replacement = Callable[[relax.BlockBuilder], relax.Expr | None]
+RESHAPES = ("reshape", "expand_dims", "squeeze")
 
 
 class Graph:
@@ -56,6 +57,12 @@ class Graph:
 
     def call(self, var: Var, *names: str) -> relax.Call | None:
         return self.values[var] if self.op_name(var) in names else None
+
+    def unreshaped(self, var: Var) -> Var:
+        """The earliest variable that holds the same elements in the same order."""
+        while self.op_name(var) in RESHAPES and isinstance(self.values[var].args[0], relax.Var):
+            var = self.values[var].args[0]
+        return var
 
     def constant(self, value: relax.Expr) -> np.ndarray | None:
         return constant_array(self.values.get(value, value))

@@ -40,6 +40,7 @@ class Origins:
     # A variable -> the source variable whose operator a rewrite moved to it.
     moved: dict[Var, Var] = field(default_factory=dict)
     _source: dict[Var, list[Var]] = field(default_factory=dict)
+    _unlegalized: set[Var] = field(default_factory=set)
     _computed: dict[Var, list[Var]] = field(default_factory=dict)
     _by_number: dict[Hashable, list[Var]] = field(default_factory=dict)
 
@@ -55,10 +56,15 @@ class Origins:
         self._source = {binding.var: operands(binding.value) for binding in _bindings(mod)}
         return mod
 
+    def before_legalizing(self, mod: tvm.IRModule) -> tvm.IRModule:
+        self._unlegalized = {binding.var for binding in _bindings(mod)}
+        return mod
+
     def before_grouping(self, mod: tvm.IRModule) -> tvm.IRModule:
         present = {b.var: self.stand_ins.get(b.var, b.var) for b in _bindings(mod)}
+        lost = (self._source.keys() & self._unlegalized) - present.keys()
         # Where legalisation learns a shape it makes a new variable with the old one's name.
-        remade = {str(var.name): var for var in self._source.keys() - present.values()}
+        remade = {str(var.name): var for var in lost}
         stands_for = {
             var: original if original in self._source else remade.get(str(var.name))
             for var, original in present.items()

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tvm import relax
 
-from ..ir.graph import Graph, Var, extents_of
+from ..ir.graph import RESHAPES, Graph, Var, extents_of
 from ..kernels.scalars import product as size
 from ..kernels.scalars import provably_equal
 from . import product, resample, window
@@ -19,10 +19,15 @@ from .layer import Layer, Step, Weighted
 # By the operator that gives a layer its kind.
 _MATCHERS: dict[str, Callable[[Graph, Var], Layer | None]] = {
     "nn.conv2d": product.match_conv2d,
-    "sparse.qnn_conv2d": product.match_quantized_conv2d,
-    "sparse.qnn_conv2d_accumulate": product.match_conv2d_sums,
     "matmul": product.match_matmul,
-    "sparse.qnn_dense_accumulate": product.match_dense_sums,
+    "sparse.qnn_conv2d": product.match_requantized,
+    "sparse.qnn_requantized_conv2d": product.match_requantized,
+    "sparse.qnn_requantized_dense": product.match_requantized,
+    "sparse.qnn_dynamic_conv2d": product.match_dynamic,
+    "sparse.qnn_dynamic_dense": product.match_dynamic,
+    "sparse.qnn_blockwise_dense": product.match_dynamic,
+    "sparse.qnn_conv2d_accumulate": product.match_sums,
+    "sparse.qnn_dense_accumulate": product.match_sums,
     "sparse.sparse_dense": product.match_sparse_dense,
     "nn.max_pool2d": window.match_pool,
     "nn.avg_pool2d": window.match_pool,
@@ -36,11 +41,16 @@ def find_layers(graph: Graph) -> list[Layer]:
     """The layers, in the order of their results. No operator belongs to two."""
     layers, taken = [], set[Var]()
     for var in graph.values:
-        match = _MATCHERS.get(graph.op_name(var), match_elementwise)
-        layer = None if var in taken else match(graph, var)
-        if layer and (isinstance(layer.source, relax.Var) or not layer.has_epilogue):
+        if var not in taken and (layer := match_layer(graph, var)):
             layers.append(_with_epilogue(graph, layer, taken))
     return sorted(layers, key=lambda layer: graph.position(layer.result))
+
+
+def match_layer(graph: Graph, var: Var) -> Layer | None:
+    """The layer whose main operator makes `var`, still without its epilogue."""
+    layer = _MATCHERS.get(graph.op_name(var), match_elementwise)(graph, var)
+    is_bound = layer and (isinstance(layer.source, relax.Var) or not layer.has_epilogue)
+    return layer if is_bound else None
 
 
 def _with_epilogue(graph: Graph, layer: Layer, taken: set[Var]) -> Layer:
@@ -60,7 +70,7 @@ def _with_epilogue(graph: Graph, layer: Layer, taken: set[Var]) -> Layer:
 def _next_step(graph: Graph, layer: Layer, taken: set[Var]) -> tuple[Var, Step] | None:
     """The only operator that reads the layer's result, be it through reshapes, as a step."""
     source, user = layer.result, graph.sole_user(layer.result)
-    while user is not None and graph.op_name(user) in ("reshape", "expand_dims", "squeeze"):
+    while user is not None and graph.op_name(user) in RESHAPES:
         if not _is_same_size(user, source):
             return None  # The reshape checks its sizes at run time.
         source, user = user, graph.sole_user(user)

@@ -78,13 +78,23 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """The sum is over centred values; `qnn.rescale` by `scale` within `bounds` gives the result."""
+    """The layer sums in integers. `qnn.requantize` by `factors` gives its result, if it has any."""
 
     is_int8: bool  # both the input and the centred weights
-    input_zero_point: int
+    input_zero_point: int = 0
+    weight_bits: int = 8  # that each weight is stored in, before it is centred
     output_zero_point: int = 0
-    scale: np.ndarray | None = None  # None: the result is the int32 sum itself
+    factors: tuple[np.ndarray, ...] = ()
+    rounding: str = ""
     bounds: tuple[int, int] = (0, 0)  # centred
+
+
+@dataclass(frozen=True, eq=False)
+class Dynamic:
+    """The input is float, and each row or image is quantised by `scheme`. So is the result float."""
+
+    scheme: str
+    scales: np.ndarray  # of the weights: a row per output channel, and a column per block
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -102,12 +112,17 @@ class Layer:
     bias: np.ndarray | None = None
     steps: tuple[Step, ...] = ()
     quantized: Quantized | None = None
+    dynamic: Dynamic | None = None
     result_zero_point: int = 0  # after the steps
 
     @property
     def gives_sums(self) -> bool:
         """Whether the result is a quantised layer's int32 sums, not yet rescaled."""
-        return self.quantized is not None and self.quantized.scale is None
+        return self.quantized is not None and not (self.quantized.factors or self.dynamic)
+
+    @property
+    def step_dtype(self) -> str:
+        return "int32" if self.quantized and not self.dynamic else "float32"
 
     @property
     def step_tensors(self) -> list[StepTensor]:

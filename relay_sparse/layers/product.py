@@ -1,6 +1,6 @@
 """Layers that multiply by a matrix: convolutions and matrix products, in floats or integers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from tvm import relax
 from ..ir.graph import Graph, Var, dtype_name, extents_of, integers
 from ..kernels import qnn
 from ..kernels.scalars import product, static, static_shape
-from .layer import Image, Layer, Quantized, Weighted, Window, image_of
+from ..ops.quantized_layers import unpack
+from .layer import Dynamic, Image, Layer, Quantized, Weighted, Window, image_of
 from .window import Depthwise, windowed
 
 
@@ -67,39 +68,53 @@ def match_conv2d(graph: Graph, var: Var) -> Layer | None:
     return _convolution(graph, var, weights.transpose(order), 0)
 
 
-def _centred(graph: Graph, call: relax.Call) -> tuple[np.ndarray, Quantized] | None:
-    """The constant 8-bit weights of a layer less their zero point, and how to sum over them."""
-    weights, dtypes = graph.constant(call.args[1]), {dtype_name(arg) for arg in call.args[:2]}
-    if weights is None or not dtypes <= {"int8", "uint8"}:
+def _integer_layer(
+    graph: Graph, var: Var, quantized: dict[str, Any], **fields: Any
+) -> Layer | None:
+    """A product or a convolution whose second operand is constant weights of up to 8 bits."""
+    call, is_dynamic = graph.values[var], "dynamic" in fields
+    attrs, stored = call.attrs, graph.constant(call.args[1])
+    data = "int8" if is_dynamic else dtype_name(call.args[0])
+    if stored is None or not {data, str(stored.dtype)} <= {"int8", "uint8"}:
         return None
-    is_int8 = dtypes == {"int8"} and not call.attrs.weight_zero_point
-    centred = weights if is_int8 else weights.astype(np.int16) - call.attrs.weight_zero_point
-    return centred, Quantized(is_int8, call.attrs.input_zero_point)
+    weights, centre = unpack(stored, attrs.weight_bits), attrs.weight_zero_point
+    zero = 0 if is_dynamic else attrs.input_zero_point
+    is_int8 = data == weights.dtype == "int8" and not centre
+    fields["quantized"] = Quantized(is_int8, zero, attrs.weight_bits, **quantized)
+    centred = weights if is_int8 else weights.astype(np.int16) - centre
+    if centred.ndim == 4:
+        return _convolution(graph, var, centred, zero, **fields)
+    return _matrix_product(var, call.args[0], centred, **fields)
 
 
-def match_quantized_conv2d(graph: Graph, var: Var) -> Layer | None:
+def match_sums(graph: Graph, var: Var) -> Layer | None:
+    layer = _integer_layer(graph, var, {})
+    return None if isinstance(layer, Depthwise) else layer
+
+
+def match_requantized(graph: Graph, var: Var) -> Layer | None:
     call = graph.values[var]
-    attrs, found = call.attrs, _centred(graph, call)
-    bias, scale = map(graph.constant, call.args[2:])
-    if found is None or bias is None or scale is None:
+    attrs, (bias, *factors) = call.attrs, map(graph.constant, call.args[2:])
+    if any(x is None for x in (bias, *factors)) or dtype_name(var) != dtype_name(call.args[0]):
         return None
-    zero_point, bounds = attrs.output_zero_point, qnn.centred_bounds(attrs)
-    return _convolution(
-        graph,
-        var,
-        found[0],
-        attrs.input_zero_point,
-        bias=bias,
-        quantized=replace(found[1], output_zero_point=zero_point, scale=scale, bounds=bounds),
-        result_zero_point=zero_point,
+    quantized = {
+        "output_zero_point": attrs.output_zero_point,
+        "factors": tuple(factors),
+        "rounding": str(attrs.rounding),
+        "bounds": qnn.centred_bounds(attrs),
+    }
+    return _integer_layer(
+        graph, var, quantized, bias=bias, result_zero_point=attrs.output_zero_point
     )
 
 
-def match_conv2d_sums(graph: Graph, var: Var) -> Layer | None:
+def match_dynamic(graph: Graph, var: Var) -> Layer | None:
     call = graph.values[var]
-    if call.attrs.groups != 1 or (found := _centred(graph, call)) is None:
+    attrs, (scales, bias) = call.attrs, map(graph.constant, call.args[2:])
+    if scales is None or bias is None or attrs.scheme == qnn.Scheme.NONE or attrs.weight_zero_point:
         return None
-    return _convolution(graph, var, found[0], call.attrs.input_zero_point, quantized=found[1])
+    dynamic = Dynamic(str(attrs.scheme), scales.reshape(len(bias), -1))
+    return _integer_layer(graph, var, {}, bias=bias, dynamic=dynamic)
 
 
 def _matrix_product(var: Var, source: relax.Expr, weights: Any, **fields: Any) -> Layer | None:
@@ -129,12 +144,6 @@ def match_matmul(graph: Graph, var: Var) -> Layer | None:
     return BatchedProduct(
         anchor=var, source=source, result=var, input=before, output=after, right=right
     )
-
-
-def match_dense_sums(graph: Graph, var: Var) -> Layer | None:
-    call = graph.values[var]
-    found = _centred(graph, call)
-    return found and _matrix_product(var, call.args[0], found[0], quantized=found[1])
 
 
 def match_sparse_dense(graph: Graph, var: Var) -> Layer | None:

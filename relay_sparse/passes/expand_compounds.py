@@ -1,6 +1,7 @@
 """Replace each compound operator by its definition."""
 
 import functools
+from collections.abc import Callable
 
 import tvm
 from tvm import relax
@@ -9,8 +10,10 @@ from ..ir.graph import Graph, Replacement, Var, rewrite
 from ..ops.registry import Compound
 
 
-def expand_compounds(mod: tvm.IRModule) -> tvm.IRModule:
-    """A definition may use other compounds, so this repeats until none is left."""
+def expand_compounds(
+    mod: tvm.IRModule, keeps: Callable[[Graph, Var], bool] = lambda _graph, _var: False
+) -> tvm.IRModule:
+    """A definition may use other compounds, so this repeats until `keeps` wants all that are left."""
     found = True
 
     def plan(graph: Graph) -> dict[Var, Replacement]:
@@ -18,7 +21,7 @@ def expand_compounds(mod: tvm.IRModule) -> tvm.IRModule:
         replacements: dict[Var, Replacement] = {
             var: functools.partial(Compound.by_op[call.op].expand, call=call)
             for var, call in graph.values.items()
-            if isinstance(call, relax.Call) and call.op in Compound.by_op
+            if isinstance(call, relax.Call) and call.op in Compound.by_op and not keeps(graph, var)
         }
         found |= bool(replacements)
         return replacements

@@ -81,10 +81,11 @@ def _steps(
             transform.DecomposeOpsForInference(), transform.ConvertToDataflow(1)
         ),
         "remember_source": origins.remember_source,
-        "expand_compounds": expand_compounds,
+        "expand_compounds": lambda mod: expand_compounds(mod, backend.keeps),
         "fold_constants": lambda mod: fold_constants(mod, _evaluate),
         "resize_last": lambda mod: resize_last(mod, origins),
         **backend.layer_steps,
+        "before_legalizing": origins.before_legalizing,
         "legalize": _sequence(
             relax.backend.DispatchSampling(),
             relax.backend.DispatchSortScan(),

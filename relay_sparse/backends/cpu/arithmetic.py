@@ -51,7 +51,7 @@ class Arithmetic:
         """Pack the last axis into lanes."""
         return weights
 
-    def origin(self, zero_point: int) -> int:
+    def origin(self, zero_point: Expr) -> Expr:
         return zero_point
 
     def stored_zero(self, layer: Layer) -> int:
@@ -129,7 +129,7 @@ class QuadArithmetic(Arithmetic):
     def words(self, weights: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(self.padded(weights, -1), np.int8).view(np.int32)
 
-    def origin(self, zero_point: int) -> int:
+    def origin(self, zero_point: Expr) -> Expr:
         return -128
 
 

@@ -29,11 +29,11 @@ class Epilogue:
         def table(values: np.ndarray) -> Table:
             return constants.weights.add(arithmetic.padded(values))
 
-        bias, scale = layer.bias, layer.quantized.scale if layer.quantized else None
+        bias, factors = layer.bias, layer.quantized.factors if layer.quantized else ()
         if isinstance(layer, Weighted) and (zero := arithmetic.stored_zero(layer)):
             excess = zero * layer.weights.sum(axis=1, dtype=np.int32)
             bias = -excess if bias is None else bias - excess
-        self._bias, self._scale = (None if x is None else table(x) for x in (bias, scale))
+        self._bias, self._factors = None if bias is None else table(bias), [*map(table, factors)]
         self._per_channel = {
             number: table(step.per_channel)
             for number, step in enumerate(layer.steps)
@@ -54,8 +54,9 @@ class Epilogue:
     ) -> Expr:
         """The result for `total`; `element` reads the matching part of a step's tensor."""
         lanes, quantized = lanes_of(total), self._layer.quantized
-        if quantized and self._scale:
-            total = qnn.rescale(total, self._read(self._scale, channel, lanes), *quantized.bounds)
+        if quantized and self._factors:
+            factors = [self._read(table, channel, lanes) for table in self._factors]
+            total = qnn.requantize(total, factors, quantized.rounding, *quantized.bounds)
             total += quantized.output_zero_point
 
         def per_channel(number: int) -> Expr:

@@ -2,27 +2,41 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
 
 import tvm
 
 from ...ir.graph import Graph, Replacement, Var, rewrite
 from ...ir.origins import Origins
-from ...layers.find import find_layers
+from ...layers.find import find_layers, match_layer
 from ...layers.layer import Layer
 from ...layers.product import Convolution, MatrixProduct
 from ...layers.window import Depthwise
-from ..rules import choose, record
+from ..rules import PORTABLE, choose, record
 from .machine import Machine
+from .planar import convolution
 from .planar.block import Block, banded_kernel
 from .planar.layout import input_planes, output_planes
 from .planar.plan import Plan, Planar
 from .planar.regions import Regions
 from .rules import RULES
 from .site import Site
+from .sparsity import skipping_wins
 
 
 def lower_layers(mod: tvm.IRModule, origins: Origins, machine: Machine) -> tvm.IRModule:
     return rewrite(mod, lambda graph: _plan(graph, origins, machine))
+
+
+def takes_whole(graph: Graph, var: Var, machine: Machine) -> bool:
+    """Whether a compound operator is a layer that some rule takes, whatever its neighbours."""
+    layer = match_layer(graph, var)
+    site = Site(graph, machine, False, [], Regions(Origins(), Plan(machine)), {})
+    # The CSR operator skips zeros only in bare sums, which the definition exposes.
+    if isinstance(layer, MatrixProduct) and skipping_wins(layer, machine)[0]:
+        return not isinstance(convolution.lower_sparse(layer, site), str)
+    return layer is not None and choose(RULES, layer, site).rule is not PORTABLE
 
 
 def _plan(graph: Graph, origins: Origins, machine: Machine) -> dict[Var, Replacement]:
@@ -34,9 +48,12 @@ def _plan(graph: Graph, origins: Origins, machine: Machine) -> dict[Var, Replace
 
     replacements: dict[Var, Replacement] = {}
     planar: dict[Var, Planar] = {}
+    shared: dict[Hashable, Any] = {}
     for layer in layers:
         follows = any(var in planar for var in layer.reads)
-        choice = choose(RULES, layer, Site(machine, follows, readers[layer.result], regions))
+        choice = choose(
+            RULES, layer, Site(graph, machine, follows, readers[layer.result], regions, shared)
+        )
         record(origins, layer, choice)
         replacements |= choice.lowering.replacements
         if isinstance(choice.lowering, Planar):

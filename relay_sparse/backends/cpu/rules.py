@@ -6,7 +6,7 @@ from ...layers.resample import DepthToSpace, GlobalMean, Resize
 from ...layers.window import Depthwise, MaxPool
 from ..rules import PORTABLE, Rule
 from .planar import convolution, resample, window, winograd
-from .rows import batched, product, resize, sparse
+from .rows import batched, depthwise, product, resize, sparse
 from .rows import window as row_window
 
 RULES = (
@@ -18,6 +18,7 @@ RULES = (
     Rule("batched_rows", BatchedProduct, batched.lower),
     Rule("window_planes", Depthwise | MaxPool, window.lower),
     Rule("window_rows", Depthwise | MaxPool, row_window.lower),
+    Rule("dynamic_depthwise_rows", Depthwise, depthwise.lower),
     Rule("resize_planes", Resize, resample.lower_resize),
     Rule("resize_rows", Resize, resize.lower),
     Rule("depth_to_space_planes", DepthToSpace, resample.lower_depth_to_space),

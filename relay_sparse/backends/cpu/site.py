@@ -1,9 +1,10 @@
 """What a CPU rule knows besides its layer."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ...ir.graph import Graph
 from ...layers.layer import Layer
 from .machine import Machine
 
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 class Site:
     """The machine, and the layer's neighbours, since changing layouts between them takes time."""
 
+    graph: Graph
     machine: Machine
     follows_planes: bool  # whether something that the layer reads is already channel-major
     readers: Sequence[Layer]  # of its result
     regions: "Regions"
+    shared: dict[Hashable, Any]  # what one layer has emitted and others may use too

@@ -37,7 +37,7 @@ def _break_even(layer: Convolution, machine: Machine) -> float:
     loads = ceil_div(pixels, machine.lanes) + 1
     limit = min(costs.sparse_with_many_pixels, costs.dense_weight * pixels / machine.lanes / loads)
     # Sums alone are computed one 32-bit weight at a time.
-    return max(one_row, limit) / (pack if layer.gives_sums else 1) ** 2
+    return max(one_row, limit) / (pack if layer.gives_sums or layer.dynamic else 1) ** 2
 
 
 def block_width(weights: np.ndarray) -> int:

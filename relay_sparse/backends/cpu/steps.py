@@ -7,7 +7,7 @@ from ...ir.origins import Origins
 from ..backend import Backend
 from .loops.schedule import schedule
 from .machine import machine_for
-from .planner import lower_layers
+from .planner import lower_layers, takes_whole
 from .skip_dense import skip_dense
 
 
@@ -20,4 +20,5 @@ def backend(target: Target, threads: int, origins: Origins) -> Backend:
         },
         schedule=lambda function: schedule(function, machine),
         finalize=stock.finalize_passes(target),
+        keeps=lambda graph, var: takes_whole(graph, var, machine),
     )

@@ -1,11 +1,23 @@
 """The register tiles at the heart of every CPU product, sparse or dense."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tvm import tirx
 
 from ...kernels.builder import Cell, Kernel
-from ...kernels.scalars import Expr, element_dtype, floor_power_of_two, lanes_of, shuffle, splat
+from ...kernels.scalars import (
+    Expr,
+    ceil_div,
+    element_dtype,
+    floor_power_of_two,
+    lanes_of,
+    larger,
+    shuffle,
+    smaller,
+    splat,
+)
+from .machine import Machine
 
 # mac(total, a loaded vector, a broadcast scalar) -> total
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
@@ -25,6 +37,23 @@ def maximum(total: Expr, value: Expr) -> Expr:
 
 def blend(a: Expr, b: Expr, fraction: Expr) -> Expr:
     return (b - a) * fraction + a
+
+
+def each_vector(k: Kernel, machine: Machine, count: int, body: Callable[[Expr, int], None]) -> None:
+    """Cover `count` elements by `body(first, lanes)`. The last vector overlaps the one before."""
+    lanes = min(machine.lanes, floor_power_of_two(count))
+    with k.loop(count // lanes) as number:
+        body(number * lanes, lanes)
+    if count % lanes:
+        body(count - lanes, lanes)
+
+
+def fold_lanes(k: Kernel, vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """The scalar that combines all lanes."""
+    while (half := lanes_of(vector) // 2) > 0:
+        (vector,) = k.hold([vector])
+        vector = combine(shuffle([vector], range(half)), shuffle([vector], range(half, 2 * half)))
+    return vector
 
 
 def sparse_step(
@@ -104,3 +133,13 @@ def transposed(k: Kernel, rows: Sequence[Expr]) -> list[Expr]:
             rows[upper], rows[upper + distance] = k.hold([shuffle(pair, low), shuffle(pair, high)])
         distance //= 2
     return rows
+
+
+@contextmanager
+def each_share(
+    k: Kernel, first: Expr, stop: Expr, tiles: int
+) -> Iterator[tuple[Expr, tuple[Expr, Expr]]]:
+    """Walk a run of (task, tile) pairs: each task, with the range of its tiles in the run."""
+    with k.loop(first // tiles, ceil_div(stop, tiles)) as task:
+        start, end = (k.let(smaller(larger(x - task * tiles, 0), tiles)) for x in (first, stop))
+        yield task, (start, end)

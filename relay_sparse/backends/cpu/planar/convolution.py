@@ -15,10 +15,11 @@ from ..packing import Constants
 from ..rows.calls import refusal as row_refusal
 from ..site import Site
 from ..sparsity import skipping_wins
+from ..tiles import each_share
 from . import window
 from .block import Block, banded_kernel
 from .layout import Destination, Tensors, View, input_planes, output_planes
-from .plan import Body, Plan, Planar, column_as_row, each_share, rows_are_fuller
+from .plan import Body, Plan, Planar, column_as_row, rows_are_fuller
 from .pointwise import Pointwise
 
 # With no bands, whole images are unfolded: as many at a time as fit the first number of words,
@@ -48,6 +49,8 @@ def dense_refusal(layer: Convolution, site: Site) -> str | None:
         return "a matrix is row-major already"
     if row_refusal(layer):
         return None
+    if layer.quantized and layer.quantized.weight_bits < 8:
+        return "only the row-major kernel keeps narrow weights packed"
     if rows_are_fuller(layer, site.machine):
         return "it has too few pixels to fill vectors"
     feeds_window = any(
@@ -62,8 +65,8 @@ def dense_refusal(layer: Convolution, site: Site) -> str | None:
 def _lower(layer: Convolution, site: Site) -> Planar | str:
     if static(layer.output.pixels) is None:
         return "its number of rows is open"
-    if layer.gives_sums:
-        return "its result is 32-bit sums"
+    if layer.gives_sums or layer.dynamic:
+        return "planes cannot hold bytes going in and 32 bits coming out"
     layer = column_as_row(layer)
     if layer.window.is_pointwise:
         return Planar(layer=layer, write=functools.partial(_pointwise_kernel, layer))

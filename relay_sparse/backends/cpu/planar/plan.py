@@ -1,13 +1,12 @@
 """What the channel-major kernels are told, and how they size and share their work."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ....ir.graph import Var
 from ....kernels.builder import Kernel
-from ....kernels.scalars import Expr, ceil_div, larger, round_up, smaller, static
+from ....kernels.scalars import Expr, round_up, static
 from ....layers.layer import Image, Layer, Weighted, Window, Windowed
 from ....layers.product import Convolution
 from ...rules import Lowering
@@ -95,13 +94,3 @@ def column_as_row(layer: _Kind) -> _Kind:
     padding = (0, window.padding[0], 0, window.padding[2])
     window = Window(window.size[::-1], (1, window.strides[0]), window.dilation[::-1], padding)
     return replace(layer, input=turned(layer.input), output=turned(layer.output), window=window)
-
-
-@contextmanager
-def each_share(
-    k: Kernel, first: Expr, stop: Expr, tiles: int
-) -> Iterator[tuple[Expr, tuple[Expr, Expr]]]:
-    """Walk a run of (task, tile) pairs: each task, with the range of its tiles in the run."""
-    with k.loop(first // tiles, ceil_div(stop, tiles)) as task:
-        start, end = (k.let(smaller(larger(x - task * tiles, 0), tiles)) for x in (first, stop))
-        yield task, (start, end)

@@ -27,9 +27,9 @@ from ..epilogue import Epilogue
 from ..machine import Machine
 from ..packing import Constants
 from ..site import Site
-from ..tiles import blend
+from ..tiles import blend, each_share
 from .layout import MARGIN, Destination, Planes, Tensors, View, input_planes
-from .plan import Body, Plan, Planar, each_share
+from .plan import Body, Plan, Planar
 
 _ROW_MAJOR = "its input is row-major"
 _MAX_RESIZE_TILES = 64  # each is a copy of the code

@@ -42,6 +42,8 @@ _NEGATIVE_INFINITY_BITS = -0x800000
 
 def lower(layer: Depthwise | MaxPool, site: Site) -> Planar | str:
     machine, turned = site.machine, column_as_row(layer)
+    if layer.dynamic:
+        return "its input is quantised at run time"
     if not site.follows_planes:
         if rows_are_fuller(layer, machine) and not row_refusal(layer, machine):
             return "it has too few pixels to fill vectors"

@@ -5,7 +5,6 @@ cancel pixels from outside an output's window, and divide by 3. Here each output
 own window, and sums of small integers stay exact.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -30,10 +29,11 @@ from ....layers.product import Convolution
 from ..epilogue import Epilogue
 from ..packing import Constants
 from ..site import Site
+from ..tiles import each_share, fold_lanes
 from . import window
 from .convolution import dense_refusal
 from .layout import Destination, Planes, Tensors, View, pitch_for
-from .plan import Plan, Planar, each_share
+from .plan import Plan, Planar
 from .pointwise import DensePointwise
 
 # Three taps at the points 0, 1, -1 and infinity.
@@ -190,10 +190,7 @@ class _Winograd:
             values = source.load(plane, smaller(start + number * lanes, stop - lanes), lanes)
             bits = tirx.reinterpret(vector_dtype("int32", lanes), values) & 0x7FFFFFFF
             largest.value = tirx.Max(largest.value, bits)
-        each = (
-            [shuffle([largest.value], [n]) for n in range(lanes)] if lanes > 1 else [largest.value]
-        )
-        return functools.reduce(tirx.Max, each) <= self.limit_bits
+        return fold_lanes(k, largest.value, tirx.Max) <= self.limit_bits
 
     def _patch(
         self, k: Kernel, source: View, plane: Expr, row: Expr, tile: Expr, run: Expr

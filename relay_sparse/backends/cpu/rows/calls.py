@@ -1,18 +1,18 @@
 """Call a kernel that reads and writes row-major tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 
 from tvm import relax
 
-from ....ir.graph import Var, dtype_name, extents_of
+from ....ir.graph import dtype_name, extents_of
 from ....kernels.builder import Array, Kernel
 from ....kernels.scalars import Expr, product
 from ....layers.layer import Layer
 from ...rules import Lowering
 from ..packing import Constants
 
-# body(kernel, the output's pixels in the whole batch, source, output, the tensors that steps read)
-Body = Callable[[Kernel, Expr, Array, Array, Mapping[Var, Array]], None]
+# body(kernel, the output's pixels in the whole batch, the tensors that steps read, output, *sources)
+Body = Callable[..., None]
 
 
 def refusal(layer: Layer) -> str | None:
@@ -25,7 +25,7 @@ def row_major(
     layer: Layer,
     name: str,
     write: Callable[[Constants], Body],
-    prepare: Callable[[relax.BlockBuilder], relax.Expr] | None = None,
+    prepare: Callable[[relax.BlockBuilder], Sequence[relax.Expr]] | None = None,
 ) -> Lowering:
     """The kernel reads what `prepare` emits, or else the layer's source."""
 
@@ -33,10 +33,11 @@ def row_major(
         constants, tensors = Constants(), list(dict.fromkeys(layer.reads[1:]))
         kernel = write(constants)
 
-        def body(k: Kernel, pixels: Expr, source: Array, *rest: Array) -> None:
-            kernel(k, pixels, source, rest[-1], dict(zip(tensors, rest[:-1], strict=True)))
+        def body(k: Kernel, pixels: Expr, *arrays: Array) -> None:
+            *sources, out = arrays[len(tensors) :]
+            kernel(k, pixels, dict(zip(tensors, arrays, strict=False)), out, *sources)
 
-        inputs = [prepare(builder) if prepare else layer.source, *tensors]
+        inputs = [*tensors, *(prepare(builder) if prepare else [layer.source])]
         shape, dtype = extents_of(layer.result) or [], dtype_name(layer.result)
         pixels = product([layer.output.batch, layer.output.pixels])
         return constants.call(builder, name, inputs, shape, dtype, body, pixels)

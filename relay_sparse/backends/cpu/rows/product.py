@@ -7,11 +7,11 @@ import functools
 from collections.abc import Mapping
 
 import numpy as np
-from tvm import relax, te, tirx, topi
 
 from ....ir.graph import Var
 from ....kernels.builder import Array, Kernel
-from ....kernels.scalars import Expr, ceil_div, estimate, product, unravel, vector_dtype
+from ....kernels.fixed_point import convert
+from ....kernels.scalars import Expr, product, unravel
 from ....layers.product import Convolution, MatrixProduct
 from ...epilogue import row_major_element
 from ...rules import Lowering
@@ -20,61 +20,42 @@ from ..epilogue import Epilogue
 from ..packing import Constants
 from ..site import Site
 from ..tiles import dense_tile
-from .calls import Body, refusal, row_major
+from .calls import refusal, row_major
+from .dequantize import Dequantizer
+from .source import padded_image, stored_source
 from .tiling import FEW_COLUMNS, MIN_COLUMNS, Tiling, Totals
+from .weights import Weights, is_one_row
 
 
 def lower(layer: Convolution, site: Site) -> Lowering | str:
     arithmetic = arithmetic_of(layer, site.machine)
     if layer.output.channels < MIN_COLUMNS:
         return FEW_COLUMNS
-    is_one_row = isinstance(layer, MatrixProduct) and estimate(layer.output.pixels) == 1
-    if is_one_row and arithmetic.pack == 2:
-        return "one row takes as long as reading its weights, which 16-bit pairs would double"
-
-    def prepare(builder: relax.BlockBuilder) -> relax.Expr:
-        if arithmetic.pack == 1 and not any(layer.window.padding):
-            return layer.source
-        return builder.emit_te(
-            lambda data: _stored(data, layer, arithmetic), layer.source, primfunc_name_hint="rows"
-        )
-
-    write = functools.partial(_kernel, layer, arithmetic)
-    return refusal(layer) or row_major(layer, "dense", write, prepare)
-
-
-def _stored(data: te.Tensor, layer: Convolution, arithmetic: Arithmetic) -> te.Tensor:
-    """The source as the arithmetic stores it, padded, and with channels to fill whole words."""
-    if layer.quantized:
-        origin, raw = arithmetic.origin(layer.quantized.input_zero_point), data
-        data = te.compute(
-            raw.shape,
-            lambda *at: (raw(*at).astype("int16") - origin).astype(arithmetic.part_dtype),
-            name="stored",
-        )
-    before, after = [0] * data.ndim, [0] * data.ndim
-    if any(layer.window.padding):
-        before[1], before[2], after[1], after[2] = layer.window.padding
-    after[-1] = -layer.input.channels % arithmetic.pack
-    fill = tirx.const(arithmetic.stored_zero(layer), arithmetic.part_dtype)
-    return topi.nn.pad(data, before, after, fill) if any(before + after) else data
+    is_centred = layer.quantized and not layer.quantized.is_int8
+    if isinstance(layer, MatrixProduct) and is_one_row(layer) and is_centred:
+        return "one row takes as long as reading its weights, which 16 bits would double"
+    blocks = layer.dynamic.scales.shape[1] if layer.dynamic else 1
+    if blocks > 1 and layer.input.channels // blocks % arithmetic.pack:
+        return "a block of its weights is not whole words"
+    return refusal(layer) or row_major(
+        layer,
+        "dense",
+        lambda constants: _Product(layer, arithmetic, constants).body,
+        functools.partial(stored_source, layer, arithmetic, site),
+    )
 
 
 class _Windows:
     """Where an output pixel's window lies in the padded source. It is read in contiguous runs."""
 
     def __init__(self, layer: Convolution, arithmetic: Arithmetic) -> None:
-        self._layer, window = layer, layer.window
-        self._words = ceil_div(layer.input.channels, arithmetic.pack)
+        self._layer, self._image, window = layer, padded_image(layer, arithmetic), layer.window
+        self._words = self._image.channels // arithmetic.pack
         joined = window.size[1] if window.dilation[1] == 1 else 1
         self.length, self.runs = joined * self._words, (window.size[0], window.size[1] // joined)
-        if layer.covers_input and window.dilation == (1, 1):
-            self.length, self.runs = window.taps * self._words, (1, 1)
 
     def _offset(self, image: Expr, y: Expr, x: Expr) -> Expr:
-        source, (top, left, bottom, right) = self._layer.input, self._layer.window.padding
-        row = image * (top + source.height + bottom) + y
-        return (row * (left + source.width + right) + x) * self._words
+        return ((image * self._image.height + y) * self._image.width + x) * self._words
 
     def start(self, pixel: Expr) -> Expr:
         window, out = self._layer.window, self._layer.output
@@ -88,53 +69,92 @@ class _Windows:
         return 0 if self.runs == (1, 1) else self._offset(0, dy * dilation[0], dx * dilation[1])
 
 
-def _kernel(layer: Convolution, arithmetic: Arithmetic, constants: Constants) -> Body:
-    columns, image, windows = layer.output.channels, layer.output, _Windows(layer, arithmetic)
-    tiling = Tiling.plan(product([image.batch, image.pixels]), columns, arithmetic)
-    lanes, by_tap = tiling.lanes, layer.weights.reshape(columns, layer.window.taps, -1)
-    words = arithmetic.words(by_tap).reshape(columns, -1)
-    # Each vector of columns is stored by itself, so that a tile of any shape can read the weights.
-    # An odd pitch keeps a tile's vectors in different cache sets.
-    depth, pitch = words.shape[1], words.shape[1] | 1
-    packed = np.zeros((tiling.all_vectors, pitch, lanes), words.dtype)
-    for vector, left in enumerate(map(tiling.column, range(tiling.all_vectors))):
-        packed[vector, :depth] = words[left : left + lanes].T
-    weights = constants.weights.add(packed)
-    epilogue = Epilogue(layer, arithmetic, constants, across_channels=True)
-    work_per_row = int(words.size * arithmetic.machine.costs.row_product)
+class _Product:
+    def __init__(self, layer: Convolution, arithmetic: Arithmetic, constants: Constants) -> None:
+        self.layer, self.arithmetic, self.windows = layer, arithmetic, _Windows(layer, arithmetic)
+        image = layer.output
+        self.tiling = Tiling.plan(product([image.batch, image.pixels]), image.channels, arithmetic)
+        self.blocks = layer.dynamic.scales.shape[1] if layer.dynamic else 1
+        self.block = self.windows.length // self.blocks  # in words
+        self.weights = Weights(layer, arithmetic, self.tiling, constants, self.block)
+        self.epilogue = (
+            Dequantizer(layer, arithmetic, constants)
+            if layer.dynamic
+            else Epilogue(layer, arithmetic, constants, across_channels=True)
+        )
+        if layer.dynamic and self.blocks > 1:
+            lefts = np.array([*map(self.tiling.column, range(self.tiling.all_vectors))])
+            scales = layer.dynamic.scales[lefts[:, None] + np.arange(self.tiling.lanes)]
+            excess = 2**self.weights.excess_bits
+            self.block_scales = constants.weights.add(scales.transpose(0, 2, 1) / excess)
 
     def body(
-        k: Kernel, rows: Expr, source: Array, out: Array, tensors: Mapping[Var, Array]
+        self, k: Kernel, rows: Expr, tensors: Mapping[Var, Array], out: Array, *sources: Array
     ) -> None:
+        layer, tiling, epilogue = self.layer, self.tiling, self.epilogue
+        lanes, excess = tiling.lanes, self.weights.excess_bits * (self.blocks == 1)
+
         def task(number: Expr) -> None:
             first = k.let(tiling.first_vector(number % tiling.panels))
             lefts = [k.let(tiling.column(first + v)) for v in range(tiling.vectors)]
 
-            def multiply(top: Expr, totals: Totals) -> None:
-                starts = [k.let(windows.start(top + r)) for r in range(len(totals))]
-                with k.loop(windows.runs[0]) as dy, k.loop(windows.runs[1]) as dx:
-                    offset = k.let(windows.run_start(dy, dx))
-                    done = k.let((dy * windows.runs[1] + dx) * windows.length)
-                    dense_tile(
-                        k,
-                        totals,
-                        windows.length,
-                        lambda r, d: arithmetic.word(source, starts[r] + offset + d),
-                        lambda d, v: weights.load(((first + v) * pitch + done + d) * lanes, lanes),
-                        lambda total, vector, word: arithmetic.mac(total, word, vector),
-                    )
+            def initial(v: int) -> Expr:
+                if isinstance(epilogue, Epilogue) and not excess:
+                    return epilogue.initial(lefts[v], lanes)
+                zero = self.arithmetic.zero(lanes)
+                return convert(zero, "float32") if self.blocks > 1 else zero
 
             def store(row: Expr, v: int, total: Expr) -> None:
                 element = row_major_element(layer, tensors, row, lefts[v], lanes)
-                result = epilogue.finish(k, total, lefts[v], element)
-                out[row * columns + lefts[v]] = result.astype(vector_dtype(out.dtype, lanes))
+                total = total >> excess if excess else total
+                if isinstance(epilogue, Dequantizer):
+                    owner = row if isinstance(layer, MatrixProduct) else row // layer.output.pixels
+                    result = epilogue.finish(k, total, sources[1], owner, lefts[v], element)
+                else:
+                    total = total + epilogue.initial(lefts[v], lanes) if excess else total
+                    result = epilogue.finish(k, total, lefts[v], element)
+                out[row * tiling.columns + lefts[v]] = convert(result, out.dtype)
 
-            def initial(v: int) -> Expr:
-                return epilogue.initial(lefts[v], lanes)
-
+            multiply = functools.partial(self._multiply, k, sources[0], first)
             tiling.each_tile(k, rows, k.let(number // tiling.panels), initial, multiply, store)
 
         # Reading the weights takes as long as about three more rows.
-        k.each(tiling.runs(rows) * tiling.panels, (rows + 3) * work_per_row, task)
+        work = (rows + 3) * int(self.weights.size * self.arithmetic.machine.costs.row_product)
+        k.each(tiling.runs(rows) * tiling.panels, work, task)
 
-    return body
+    def _multiply(self, k: Kernel, source: Array, first: Expr, top: Expr, totals: Totals) -> None:
+        """Rows from `top` on, times the vectors of columns from `first` on."""
+        windows, weights, lanes = self.windows, self.weights, self.tiling.lanes
+        starts = [k.let(windows.start(top + r)) for r in range(len(totals))]
+
+        def add_words(sums: Totals, offset: Expr, done: Expr) -> None:
+            """One block, which starts at `offset` in a window and `done` words into the depth."""
+            share = weights.group // weights.fields
+            with k.loop(self.block // weights.group) as group:
+                at = k.let(offset + group * weights.group)
+                stored = k.let(done // weights.fields + group * share)
+                for field in range(weights.fields):
+                    dense_tile(
+                        k,
+                        sums,
+                        share,
+                        lambda r, d, field=field: self.arithmetic.word(  # type: ignore[misc]
+                            source, starts[r] + at + field * share + d
+                        ),
+                        lambda d, v, field=field: weights.load(first + v, stored + d, field),  # type: ignore[misc]
+                        lambda total, vector, word: self.arithmetic.mac(total, word, vector),
+                    )
+
+        if self.blocks == 1:
+            with k.loop(windows.runs[0]) as dy, k.loop(windows.runs[1]) as dx:
+                done = (dy * windows.runs[1] + dx) * windows.length
+                add_words(totals, windows.run_start(dy, dx), done)
+            return
+        with k.loop(self.blocks) as block:
+            sums = [[k.cell(self.arithmetic.zero(lanes)) for _ in row] for row in totals]
+            add_words(sums, block * self.block, block * self.block)
+            for v in range(self.tiling.vectors):
+                position = ((first + v) * self.blocks + block) * lanes
+                scale = k.let(self.block_scales.load(position, lanes))
+                for row, own in zip(totals, sums, strict=True):
+                    row[v].value += convert(own[v].value, "float32") * scale

@@ -1,13 +1,13 @@
 """Bilinear resizing of a row-major image: rows are stretched once, then blended in pairs."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from ....ir.graph import Var
 from ....kernels.builder import Array, Kernel
-from ....kernels.scalars import Expr, as_index, ceil_div, floor_power_of_two, smaller, splat
+from ....kernels.scalars import Expr, as_index, splat
 from ....layers.resample import Resize
 from ...epilogue import row_major_element
 from ...rules import Lowering
@@ -16,7 +16,7 @@ from ..epilogue import Epilogue
 from ..machine import Machine
 from ..packing import Constants
 from ..site import Site
-from ..tiles import blend
+from ..tiles import blend, each_vector
 from .calls import Body, refusal, row_major
 
 
@@ -35,11 +35,6 @@ def _kernel(layer: Resize, machine: Machine, constants: Constants) -> Body:
     epilogue = Epilogue(layer, Arithmetic(machine), constants, across_channels=True)
     length = after.width * channels
 
-    def each_vector(k: Kernel, count: int, body: Callable[[Expr, int], None]) -> None:
-        lanes = min(machine.lanes, floor_power_of_two(count))
-        with k.loop(ceil_div(count, lanes)) as vector:
-            body(k.let(smaller(vector * lanes, count - lanes)), lanes)
-
     def stretch(k: Kernel, source: Array, row: Expr, stretched: Array, slot: Expr) -> None:
         with k.loop(after.width) as x:
             left, right = (
@@ -52,10 +47,10 @@ def _kernel(layer: Resize, machine: Machine, constants: Constants) -> Body:
                 a, b = (source.load(start + channel, lanes) for start in (left, right))
                 stretched[slot, x * channels + channel] = blend(a, b, splat(fraction, lanes))
 
-            each_vector(k, channels, vector)
+            each_vector(k, machine, channels, vector)
 
     def body(
-        k: Kernel, pixels: Expr, source: Array, out: Array, tensors: Mapping[Var, Array]
+        k: Kernel, pixels: Expr, tensors: Mapping[Var, Array], out: Array, source: Array
     ) -> None:
         def run(first: Expr, stop: Expr) -> None:
             # Neighbouring source rows differ in parity, which picks the slot that holds each.
@@ -85,9 +80,9 @@ def _kernel(layer: Resize, machine: Machine, constants: Constants) -> Body:
 
                 if any(step.per_channel is not None or step.tensor for step in layer.steps):
                     with k.loop(after.width) as x:
-                        each_vector(k, channels, functools.partial(vector, x))
+                        each_vector(k, machine, channels, functools.partial(vector, x))
                 else:  # Nothing depends on the channel, so vectors may span pixels.
-                    each_vector(k, length, functools.partial(vector, 0))
+                    each_vector(k, machine, length, functools.partial(vector, 0))
 
         k.threaded(pixels // after.width, out.size, run)
 

@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from tvm import tirx
 
 from ....ir.graph import Var
 from ....kernels.builder import Array, Cell, Kernel
-from ....kernels.scalars import Expr, ceil_div, smaller, splat
+from ....kernels.scalars import Expr, ceil_div, lanes_of, smaller, splat
+from ....layers.layer import Window
 from ....layers.window import Depthwise, MaxPool
 from ...epilogue import row_major_element
 from ...rules import Lowering
@@ -49,29 +50,10 @@ def _kernel(layer: Depthwise | MaxPool, machine: Machine, constants: Constants) 
         )
     tiles = np.array_split(range(after.width), ceil_div(after.width, machine.registers // 2))
 
-    def add_row(k: Kernel, totals: dict[int, Cell], source: Array, start: Expr, taps: Expr) -> None:
-        """Each input pixel is loaded once, and taps outside the image are left out."""
-        readers: dict[int, list[tuple[Cell, int]]] = {}
-        for x, total in totals.items():
-            for dx in range(window.size[1]):
-                column = x * window.strides[1] + dx * window.dilation[1] - window.padding[1]
-                if 0 <= column < before.width:
-                    readers.setdefault(column, []).append((total, dx))
-        factors = [
-            k.let(weights.load((taps + dx) * lanes, lanes))
-            for dx in range(0 if is_pool else window.size[1])
-        ]
-        for column, uses in sorted(readers.items()):
-            value = k.let(source.load(start + column * channels, lanes))
-            for total, dx in uses:
-                total.value = (
-                    maximum(total.value, value)
-                    if is_pool
-                    else multiply_add(total.value, value, factors[dx])
-                )
+    inside = range(window.padding[1], window.padding[1] + before.width)
 
     def body(
-        k: Kernel, pixels: Expr, source: Array, out: Array, tensors: Mapping[Var, Array]
+        k: Kernel, pixels: Expr, tensors: Mapping[Var, Array], out: Array, source: Array
     ) -> None:
         def task(number: Expr) -> None:
             image, vector = k.let(number // vectors), k.let(number % vectors)
@@ -88,7 +70,12 @@ def _kernel(layer: Depthwise | MaxPool, machine: Machine, constants: Constants) 
                         with k.when(tirx.all(row >= 0, row < before.height)):
                             start = (image * before.height + row) * before.width * channels
                             taps = (vector * window.size[0] + dy) * window.size[1]
-                            add_row(k, totals, source, k.let(start + channel), k.let(taps))
+                            factors = [
+                                k.let(weights.load((taps + dx) * lanes, lanes))
+                                for dx in range(0 if is_pool else window.size[1])
+                            ]
+                            at = k.let(start + channel)
+                            slide_row(k, window, totals, source, at, channels, factors, inside)
                     for x, total in totals.items():
                         pixel = (image * after.height + y) * after.width + x
                         element = row_major_element(layer, tensors, pixel, channel, lanes)
@@ -99,3 +86,30 @@ def _kernel(layer: Depthwise | MaxPool, machine: Machine, constants: Constants) 
         k.each(pixels // after.pixels * vectors, out.size * window.taps // 4, task)
 
     return body
+
+
+def slide_row(
+    k: Kernel,
+    window: Window,
+    totals: Mapping[int, Cell],
+    source: Array,
+    start: Expr,
+    channels: int,
+    weights: Sequence[Expr],
+    inside: range | None = None,
+) -> None:
+    """Add one input row to the totals of output columns; with no `weights`, take its maximum.
+
+    Each pixel is loaded once. `start` is the first of the columns `inside`; others are padding.
+    """
+    readers: dict[int, list[tuple[Cell, int]]] = {}
+    for x, total in totals.items():
+        for dx in range(window.size[1]):
+            column = x * window.strides[1] + dx * window.dilation[1]
+            if inside is None or column in inside:
+                readers.setdefault(column - (inside.start if inside else 0), []).append((total, dx))
+    for column, uses in sorted(readers.items()):
+        value = k.let(source.load(start + column * channels, lanes_of(uses[0][0].value)))
+        for total, dx in uses:
+            old = total.value
+            total.value = multiply_add(old, value, weights[dx]) if weights else maximum(old, value)
