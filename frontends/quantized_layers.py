@@ -91,6 +91,7 @@ def real_rows(node: Node, table: Operand, take: Callable[[Value], Value]) -> Val
     """The float32 values of the rows that `take` picks. The rest of the table stays as it is."""
     graph = node.graph
     table.expect("int8", "uint8")
+    require(table.rank >= 2, f"{table.tensor} must have rank 2 or more")
     if table.tensor.block_shape:
         scales = quantization.block_scales(node, table)
     else:
