@@ -248,8 +248,11 @@ def _convolve_3d(
     node: Node, volume: Value, weights: Value, bias: Operand | None, **geometry: Any
 ) -> Value:
     graph, layouts = node.graph, {"data_layout": "NDHWC", "kernel_layout": "DHWIO"}
+    *_, depth, channels = graph.shape(weights)
+    volume = graph.with_shape(volume, [*graph.shape(volume)[:4], depth])
     sums = relax.op.nn.conv3d(graph.expr(volume), graph.expr(weights), **layouts, **geometry)
-    return add_bias(node, sums, None if bias is None else bias.value)
+    offsets = None if bias is None else arrays.reshape(graph, bias.value, [channels])
+    return add_bias(node, sums, offsets)
 
 
 @register_operator("CONV_3D_TRANSPOSE")

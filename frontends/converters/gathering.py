@@ -8,7 +8,7 @@ from tvm import te, tirx
 from relay_sparse.kernels import scans
 from relay_sparse.kernels.scalars import Expr, as_index
 
-from .. import arrays, quantization
+from .. import arrays, quantized_layers
 from ..graph import Graph, Value
 from ..node import Node, Operand
 from ..symbolic import all_of, is_static, normalized_axis, require, select, support
@@ -75,19 +75,8 @@ def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Value:
     if table.dtype == node.output.dtype:
         return _take(graph, table.value, ids, 0)
     node.output.expect("float32", "float16")
-    return arrays.cast(graph, _real_rows(node, ids, table), node.output.dtype)
-
-
-def _real_rows(node: Node, ids: Operand, table: Operand) -> Value:
-    graph = node.graph
-    if table.tensor.block_shape:
-        return _take(graph, quantization.dequantize_blocks(node, table), ids, 0)
-    # Only the rows that are looked up are dequantised.
-    table.expect("int8", "uint8")
-    scales = quantization.channel_scales(table, table.shape[0], axis=0)
-    factors = _take(graph, scales.reshape([-1] + [1] * (table.rank - 1)), ids, 0)
-    rows = _take(graph, quantization.hybrid_weights(table), ids, 0)
-    return arrays.elementwise(graph, lambda x, scale: x.astype("float32") * scale, rows, factors)
+    rows = quantized_layers.real_rows(node, table, lambda part: _take(graph, part, ids, 0))
+    return arrays.cast(graph, rows, node.output.dtype)
 
 
 @register_operator("BUCKETIZE")

@@ -92,3 +92,23 @@ def test_an_open_number_of_coordinates_is_checked():
     np.testing.assert_array_equal(model([[1, 2], [0, 1]], values)[0], values)
     with pytest.raises(IndexError, match="the sizes along axis 1 differ"):
         model([[1], [0]], values)
+
+
+def test_the_open_channels_of_a_volume_are_checked():
+    c = Case()
+    x, strides = c.data([1, 2, 2, 2, 3], open_axes=[4]), {f"stride_{axis}": 1 for axis in "dhw"}
+    c.check("CONV_3D", x, c.random([1, 1, 1, 3, 2]), c.data([2], open_axes=[0]), **strides)
+    model = c.assert_matches()
+    for arrays in ([c.arrays[0][..., :2], c.arrays[1]], [c.arrays[0], c.arrays[1][:1]]):
+        with pytest.raises(IndexError, match=r"CONV_3D: .*shape"):
+            model(*arrays)
+
+
+@pytest.mark.parametrize("opcode", ["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"])
+def test_an_open_image_is_resized(opcode):
+    c = Case()
+    x = c.data([1, 5, 7, 2], open_axes=[1, 2])
+    for mode in ("align_corners", "half_pixel_centers"):
+        for is_set in (False, True):
+            c.check(opcode, x, [11, 4], **{mode: is_set})
+    c.assert_matches()

@@ -334,3 +334,14 @@ def test_a_stored_sparse_layer_is_one_kernel_with_its_bias_activation_and_clamp(
     mod, params = relay.frontend.from_tflite(c.build())
     kernels = relay.build(mod, "llvm", params=params).kernels
     assert [len(kernel.variables) for kernel in kernels if kernel.variables] == [4]
+
+
+@pytest.mark.parametrize(
+    "make_table", [blockwise, lambda c: narrow(c, any_weights(c, [8, 64], 4), 4, scale=[0.1] * 8)]
+)
+def test_a_narrow_embedding_table_keeps_its_width(make_table):
+    c = Case()
+    c.check("EMBEDDING_LOOKUP", c.feed([7, 0, 2]), make_table(c), out="float32")
+    c.assert_matches()
+    _, params = relay.frontend.from_tflite(c.build())
+    assert max(value.numpy().nbytes for value in params.values()) == 8 * 64 // 2
