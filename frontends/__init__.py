@@ -2,14 +2,14 @@
 
 from .converter import OperatorConverter
 from .importer import from_tflite
-from .node import Node, Operand
+from .node import Input, Node
 from .summary import ModelSummary, SignatureSummary, TensorSummary, describe
 from .table import has_user_operators, register_operator
 
 __all__ = [
+    "Input",
     "ModelSummary",
     "Node",
-    "Operand",
     "OperatorConverter",
     "SignatureSummary",
     "TensorSummary",

@@ -16,7 +16,7 @@ from . import arrays, limits
 from . import converters as _converters  # noqa: F401  (fills the opcode table)
 from .graph import Graph, Value, storage_dtype
 from .model import ABSENT, Model, Operator, Subgraph, Tensor
-from .node import Handle, Node, Operand, Slot
+from .node import Handle, Input, Node, Slot
 from .reader import read_model
 from .schema import TYPES
 from .symbolic import is_static, require, support
@@ -109,7 +109,7 @@ class Walker:
                 self._graph.declare(extent)
         return [operand.expr for operand in self._convert(subgraph, inputs, "t")]
 
-    def _inline(self, graph: Graph, index: int, inputs: Sequence[Value]) -> list[Operand]:
+    def _inline(self, graph: Graph, index: int, inputs: Sequence[Value]) -> list[Input]:
         subgraph = graph.model.subgraphs[index]
         require(
             len(inputs) == len(subgraph.inputs),
@@ -131,16 +131,16 @@ class Walker:
         self._depth -= 1
         return outputs
 
-    def _convert(self, subgraph: Subgraph, inputs: Sequence[Value], prefix: str) -> list[Operand]:
+    def _convert(self, subgraph: Subgraph, inputs: Sequence[Value], prefix: str) -> list[Input]:
         graph, tensors = self._graph, subgraph.tensors
         operands = {
-            index: Operand(graph, tensors[index], value)
+            index: Input(graph, tensors[index], value)
             for index, value in zip(subgraph.inputs, inputs, strict=True)
         }
 
-        def operand(index: int) -> Operand:
+        def operand(index: int) -> Input:
             if index not in operands:
-                operands[index] = Operand(graph, tensors[index], _stored_value(tensors[index]))
+                operands[index] = Input(graph, tensors[index], _stored_value(tensors[index]))
             return operands[index]
 
         for operator in subgraph.operators:
@@ -149,10 +149,10 @@ class Walker:
                 results = self._call(Node(graph, subgraph, operator, self._inline), arguments)
                 for index, result in zip(operator.outputs, results, strict=True):
                     value = self._bind(tensors[index], result, f"{prefix}{index}")
-                    operands[index] = Operand(graph, tensors[index], value)
+                    operands[index] = Input(graph, tensors[index], value)
         return [operand(index) for index in subgraph.outputs]
 
-    def _call(self, node: Node, operands: list[Operand | None]) -> list[Value]:
+    def _call(self, node: Node, operands: list[Input | None]) -> list[Value]:
         support(node.operator.unsupported is None, str(node.operator.unsupported))
         converter = self._converters[node.operator.opcode]
         check_operands(converter, operands)

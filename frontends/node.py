@@ -1,4 +1,4 @@
-"""What a converter is given: the operator as a `Node`, and its inputs as `Operand`s."""
+"""What a converter is given: the operator as a `Node`, and each operand as an `Input`."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class Slot:
         )
 
 
-class Operand(Slot):
+class Input(Slot):
     """A tensor with its value. `expr` always works; `value` is an array if it is a constant."""
 
     def __init__(self, graph: Graph, tensor: Tensor, value: Value | None) -> None:
@@ -145,7 +145,7 @@ class Node:
     subgraph: Subgraph
     operator: Operator
     # Converts another subgraph into a graph, from its inputs' values to its outputs.
-    inline: Callable[[Graph, int, Sequence[Value]], list[Operand]]
+    inline: Callable[[Graph, int, Sequence[Value]], list[Input]]
 
     @property
     def options(self) -> Options:

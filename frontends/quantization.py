@@ -15,7 +15,7 @@ from relay_sparse.ops.clamp import clamp
 
 from . import arrays
 from .graph import Graph, Value
-from .node import Node, Operand, Slot
+from .node import Input, Node, Slot
 from .symbolic import require, support
 from .validation import check_index
 
@@ -81,7 +81,7 @@ def broadcast_parameters(slot: Slot, rank: int) -> tuple[np.ndarray, np.ndarray]
     return parameters.scales.reshape(shape), parameters.zero_points.astype("int32").reshape(shape)
 
 
-def dequantize(graph: Graph, operand: Operand) -> Value:
+def dequantize(graph: Graph, operand: Input) -> Value:
     scales, zero_points = broadcast_parameters(operand, operand.rank)
     if operand.is_constant:
         graph.reserve(4 * operand.value.size)
@@ -93,7 +93,7 @@ def dequantize(graph: Graph, operand: Operand) -> Value:
     )
 
 
-def block_scales(node: Node, weights: Operand) -> np.ndarray:
+def block_scales(node: Node, weights: Input) -> np.ndarray:
     """The float32 scales of a constant blockwise matrix, as [its rows, the blocks in a row]."""
     tensors, index = node.subgraph.tensors, weights.tensor.block_scales
     assert index is not None
@@ -113,13 +113,13 @@ def block_scales(node: Node, weights: Operand) -> np.ndarray:
     return np.repeat(scales.astype("float32").reshape(rows // height, -1), height, axis=0)
 
 
-def dequantize_blocks(node: Node, weights: Operand) -> np.ndarray:
+def dequantize_blocks(node: Node, weights: Input) -> np.ndarray:
     scales = block_scales(node, weights)
     node.graph.reserve(4 * weights.value.size)
     return (weights.value.reshape(*scales.shape, -1) * scales[..., None]).reshape(weights.shape)
 
 
-def as_real(graph: Graph, operand: Operand) -> Value:
+def as_real(graph: Graph, operand: Input) -> Value:
     return dequantize(graph, operand) if operand.is_quantized else operand.typed
 
 
@@ -132,7 +132,7 @@ def quantize(graph: Graph, value: Value, slot: Slot) -> relax.Expr:
     )
 
 
-def through_floats(node: Node, function: Callable[..., Value], *operands: Operand) -> Value:
+def through_floats(node: Node, function: Callable[..., Value], *operands: Input) -> Value:
     """`function` of the operands' real values, stored as the output requires."""
     graph = node.graph
     for operand in operands:
@@ -143,7 +143,7 @@ def through_floats(node: Node, function: Callable[..., Value], *operands: Operan
     return result
 
 
-def channel_scales(weights: Operand, channels: int, axis: int) -> np.ndarray:
+def channel_scales(weights: Input, channels: int, axis: int) -> np.ndarray:
     """The scale of each output channel, which is `axis` of the weights."""
     parameters = weights.quantization
     require(
@@ -161,7 +161,7 @@ def centred(graph: Graph, value: Value, zero_point: int, dtype: str) -> Value:
     return relax.op.subtract(wide, relax.const(zero_point, dtype))
 
 
-def hybrid_weights(weights: Operand) -> Value:
+def hybrid_weights(weights: Input) -> Value:
     """The weights of a layer with float input. Old converters labelled int8 ones as uint8."""
     if weights.dtype == "uint8":
         support(weights.is_constant, "uint8 weights computed at run time in a float layer")

@@ -16,7 +16,7 @@ from relay_sparse.ops import quantized_layers
 
 from . import arrays, quantization
 from .graph import Graph, Value
-from .node import Node, Operand
+from .node import Input, Node
 from .symbolic import require
 
 
@@ -87,7 +87,7 @@ def bias_or_zeros(graph: Graph, weights: Weights, *dtypes: str) -> relax.Expr:
     return graph.expr(weights.bias)
 
 
-def real_rows(node: Node, table: Operand, take: Callable[[Value], Value]) -> Value:
+def real_rows(node: Node, table: Input, take: Callable[[Value], Value]) -> Value:
     """The float32 values of the rows that `take` picks. The rest of the table stays as it is."""
     graph = node.graph
     table.expect("int8", "uint8")
@@ -120,7 +120,7 @@ def dynamic(graph: Graph, data: Value, weights: Weights, scheme: Scheme, **geome
 
 
 def requantized(
-    node: Node, source: Operand, data: Value, weights: Weights, how: Rescaling, **geometry: Any
+    node: Node, source: Input, data: Value, weights: Weights, how: Rescaling, **geometry: Any
 ) -> Value:
     """The product or convolution of integers; `data` has the quantisation of `source`."""
     graph = node.graph

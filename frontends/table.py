@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from .node import Operand
+from .node import Input
 from .symbolic import require
 
 Converter = Callable[..., Any]
@@ -42,7 +42,7 @@ def _parameters(converter: Converter) -> list[inspect.Parameter]:
     return list(inspect.signature(converter).parameters.values())[1:]
 
 
-def check_operands(converter: Converter, operands: Sequence[Operand | None]) -> None:
+def check_operands(converter: Converter, operands: Sequence[Input | None]) -> None:
     """Refuses operands that do not fit the converter's signature."""
     named = [p for p in _parameters(converter) if p.kind == p.POSITIONAL_OR_KEYWORD]
     for position, parameter in enumerate(named):

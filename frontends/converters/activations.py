@@ -13,7 +13,7 @@ from relay_sparse.ops.activation import hard_swish
 
 from .. import arrays, quantization
 from ..graph import Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import require, support
 from ..table import register_operator
 from . import integer_activations as integer
@@ -50,7 +50,7 @@ _RANGES = {
 _QUANTIZED_FORMS = {"ABS": integer.absolute, "NEG": integer.negative, "SQRT": integer.square_root}
 
 
-def _integer_form(node: Node, data: Operand) -> Callable[[Node, Operand], Value] | None:
+def _integer_form(node: Node, data: Input) -> Callable[[Node, Input], Value] | None:
     """The converter for quantised `data`, unless that just goes through floats."""
     if not data.is_quantized:
         return None
@@ -59,7 +59,7 @@ def _integer_form(node: Node, data: Operand) -> Callable[[Node, Operand], Value]
 
 
 @register_operator(*_RELAX_FORMS)
-def unary(node: Node, data: Operand) -> Value:
+def unary(node: Node, data: Input) -> Value:
     opcode = node.operator.opcode
     support((data.dtype == "bool") == (opcode == "LOGICAL_NOT"), f"{data.dtype} values here")
     if convert := _integer_form(node, data):
@@ -68,7 +68,7 @@ def unary(node: Node, data: Operand) -> Value:
 
 
 @register_operator(*_SCALAR_FORMS)
-def unary_of_scalars(node: Node, data: Operand) -> Value:
+def unary_of_scalars(node: Node, data: Input) -> Value:
     support(data.is_quantized or is_float(data.dtype), f"{data.dtype} values here")
     if convert := _integer_form(node, data):
         return convert(node, data)
@@ -79,7 +79,7 @@ def unary_of_scalars(node: Node, data: Operand) -> Value:
 
 
 @register_operator(*_RANGES)
-def relu(node: Node, data: Operand) -> Value:
+def relu(node: Node, data: Input) -> Value:
     support(data.dtype not in ("bool", "complex64"), f"{data.dtype} values here")
     low, high = _RANGES[node.operator.opcode]
     if not data.is_quantized:
@@ -90,7 +90,7 @@ def relu(node: Node, data: Operand) -> Value:
 
 
 @register_operator("GELU")
-def gelu(node: Node, data: Operand) -> Value:
+def gelu(node: Node, data: Input) -> Value:
     if convert := _integer_form(node, data):
         return convert(node, data)
     form = relax.op.nn.gelu_tanh if node.options["approximate"] else relax.op.nn.gelu
@@ -98,7 +98,7 @@ def gelu(node: Node, data: Operand) -> Value:
 
 
 @register_operator("LEAKY_RELU")
-def leaky_relu(node: Node, data: Operand) -> Value:
+def leaky_relu(node: Node, data: Input) -> Value:
     slope = float(node.options["alpha"])
     if data.is_quantized:
         return integer.two_slopes(node, data, slope, -math.inf, math.inf)
@@ -107,7 +107,7 @@ def leaky_relu(node: Node, data: Operand) -> Value:
 
 
 @register_operator("PRELU")
-def prelu(node: Node, data: Operand, alpha: Operand) -> Value:
+def prelu(node: Node, data: Input, alpha: Input) -> Value:
     if data.is_quantized:
         return integer.prelu(node, data, alpha)
     graph = node.graph
@@ -122,7 +122,7 @@ def prelu(node: Node, data: Operand, alpha: Operand) -> Value:
 
 
 @register_operator("FAKE_QUANT")
-def fake_quant(node: Node, data: Operand) -> Value:
+def fake_quant(node: Node, data: Input) -> Value:
     data.expect("float32")
     options = node.options
     require(2 <= options["num_bits"] <= 16, f"num_bits is {options['num_bits']}")

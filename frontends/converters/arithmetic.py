@@ -18,7 +18,7 @@ from relay_sparse.ops import qnn
 from .. import arrays, quantization, symbolic
 from ..delegation import on_xnnpack
 from ..graph import Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import is_static, require, support
 from ..table import register_operator
 from .lookup_tables import quotient
@@ -104,7 +104,7 @@ _DIVISIONS = {"DIV": tirx.truncdiv, "FLOOR_DIV": tirx.floordiv, "FLOOR_MOD": tir
 
 
 @register_operator(*_RELAX_FORMS, *_SCALAR_FORMS, "RIGHT_SHIFT")
-def binary(node: Node, a: Operand, b: Operand) -> Value:
+def binary(node: Node, a: Input, b: Input) -> Value:
     graph, opcode = node.graph, node.operator.opcode
     require(a.dtype == b.dtype, f"the operands are {a.dtype} and {b.dtype}")
     support(np.dtype(a.dtype).kind in _KINDS.get(opcode, "iuf"), f"{a.dtype} values here")
@@ -133,7 +133,7 @@ def binary(node: Node, a: Operand, b: Operand) -> Value:
     )
 
 
-def _is_shape_arithmetic(node: Node, a: Operand, b: Operand) -> bool:
+def _is_shape_arithmetic(node: Node, a: Input, b: Input) -> bool:
     opcode = node.operator.opcode
     if opcode not in _SHAPE_FORMS or a.dtype not in ("int32", "int64"):
         return False
@@ -175,7 +175,7 @@ def _divide_integers(opcode: str, a: Expr, b: Expr) -> Expr:
     )
 
 
-def _comparable(node: Node, operand: Operand) -> relax.Expr:
+def _comparable(node: Node, operand: Input) -> relax.Expr:
     """LiteRT compares the real values of 8-bit tensors in steps of 1/256."""
     if operand.dtype == "int16":
         return node.graph.expr(quantization.dequantize(node.graph, operand))
@@ -187,7 +187,7 @@ def _comparable(node: Node, operand: Operand) -> relax.Expr:
     return node.graph.expr(arrays.elementwise(node.graph, element, operand.expr))
 
 
-def _quantized_sum(node: Node, a: Operand, b: Operand, sign: int) -> Value:
+def _quantized_sum(node: Node, a: Input, b: Input, sign: int) -> Value:
     graph, output = node.graph, node.output
     ratios = [float(a.scale / output.scale), sign * float(b.scale / output.scale)]
     if on_xnnpack(node):
@@ -211,7 +211,7 @@ def _quantized_sum(node: Node, a: Operand, b: Operand, sign: int) -> Value:
     return _in_common_scale(node, a, b, headroom, 1, lambda x, y: x + sign * y)
 
 
-def _shifted_sum(node: Node, a: Operand, b: Operand, sign: int, *exponents: int) -> Value:
+def _shifted_sum(node: Node, a: Input, b: Input, sign: int, *exponents: int) -> Value:
     """16-bit tensors whose scales are powers of two: each is rounded to the output's scale."""
     first, second = (exponents[2] - exponent for exponent in exponents[:2])
     support(
@@ -224,15 +224,15 @@ def _shifted_sum(node: Node, a: Operand, b: Operand, sign: int, *exponents: int)
     )
 
 
-def _quantized_squared_difference(node: Node, a: Operand, b: Operand) -> Value:
+def _quantized_squared_difference(node: Node, a: Input, b: Input) -> Value:
     headroom = 1 if a.dtype == "int16" else 2**7
     return _in_common_scale(node, a, b, headroom, 2, lambda x, y: (x - y) * (x - y))
 
 
 def _in_common_scale(
     node: Node,
-    a: Operand,
-    b: Operand,
+    a: Input,
+    b: Input,
     headroom: int,
     degree: int,
     form: Callable[[Expr, Expr], Expr],
@@ -242,7 +242,7 @@ def _in_common_scale(
     factor = fixed_point.split_factor((common / headroom) ** degree / float(node.output.scale))
     store = quantization.store(node)
 
-    def term(x: Expr, operand: Operand) -> Expr:
+    def term(x: Expr, operand: Input) -> Expr:
         share = fixed_point.split_factor(float(operand.scale) / common)
         return fixed_point.rescale((x.astype("int64") - operand.zero_point) * headroom, *share)
 
@@ -252,7 +252,7 @@ def _in_common_scale(
     return arrays.elementwise(node.graph, element, a.expr, b.expr)
 
 
-def _quantized_product(node: Node, a: Operand, b: Operand) -> Value:
+def _quantized_product(node: Node, a: Input, b: Input) -> Value:
     # XNNPACK forms the ratio of the scales in float32.
     real = np.float32 if (is_delegated := on_xnnpack(node)) else np.float64
     ratio = real(a.scale) * real(b.scale) / real(node.output.scale)
@@ -268,7 +268,7 @@ def _quantized_product(node: Node, a: Operand, b: Operand) -> Value:
 
 
 @register_operator("ADD_N")
-def add_n(node: Node, first: Operand, *others: Operand) -> Value:
+def add_n(node: Node, first: Input, *others: Input) -> Value:
     first.expect("float32", "int32")
     total = first.expr
     for other in others:
@@ -277,7 +277,7 @@ def add_n(node: Node, first: Operand, *others: Operand) -> Value:
 
 
 @register_operator("SELECT", "SELECT_V2")
-def select(node: Node, condition: Operand, then: Operand, otherwise: Operand) -> Value:
+def select(node: Node, condition: Input, then: Input, otherwise: Input) -> Value:
     mask = condition.expr
     if node.operator.opcode == "SELECT" and condition.rank == 1:  # One condition per row.
         mask = arrays.reshape(node.graph, mask, condition.shape + [1] * (then.rank - 1))

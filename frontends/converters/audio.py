@@ -10,7 +10,7 @@ from relay_sparse.kernels.scalars import Expr, as_index
 
 from .. import arrays
 from ..graph import Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import maximum, require
 from ..table import register_operator
 from .spectral import real_transform
@@ -20,7 +20,7 @@ _MEL_CORNER_HERTZ = 700
 
 
 @register_operator("AudioSpectrogram")
-def audio_spectrogram(node: Node, audio: Operand) -> Value:
+def audio_spectrogram(node: Node, audio: Input) -> Value:
     graph, options = node.graph, node.custom_options
     audio.expect("float32")
     samples, channels = audio.shape
@@ -46,7 +46,7 @@ def audio_spectrogram(node: Node, audio: Operand) -> Value:
 
 
 @register_operator("Mfcc")
-def mfcc(node: Node, spectrogram: Operand, sample_rate: Operand) -> Value:
+def mfcc(node: Node, spectrogram: Input, sample_rate: Input) -> Value:
     graph = node.graph
     spectrogram.expect("float32")
     spectrogram.expect_rank(3)
@@ -72,7 +72,7 @@ def mfcc(node: Node, spectrogram: Operand, sample_rate: Operand) -> Value:
     return arrays.cast(graph, sums, "float32")
 
 
-def _mel_places(node: Node, bins: Expr, sample_rate: Operand, bands: int) -> Value:
+def _mel_places(node: Node, bins: Expr, sample_rate: Input, bands: int) -> Value:
     """Where each bin lies among the bands, as `mel_energies` takes it."""
     graph = node.graph
     sample_rate.expect("int32")

@@ -13,7 +13,7 @@ from relay_sparse.kernels.scalars import Expr, as_index, dtype_of, product, rave
 from .. import arrays, quantization, sparsity
 from ..delegation import on_xnnpack
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import require
 from ..table import register_operator
 from .arithmetic import differs
@@ -22,7 +22,7 @@ from .spectral import pack_complex, real_part
 _SIMD_VALUES = 16
 
 
-def dense_value(graph: Graph, operand: Operand) -> Value:
+def dense_value(graph: Graph, operand: Input) -> Value:
     tensor = operand.tensor
     if tensor.sparsity is None:
         return operand.value
@@ -31,13 +31,13 @@ def dense_value(graph: Graph, operand: Operand) -> Value:
 
 
 @register_operator("DENSIFY")
-def densify(node: Node, data: Operand) -> Value:
+def densify(node: Node, data: Input) -> Value:
     require(data.tensor.sparsity is not None, f"{data.tensor} is not sparse")
     return dense_value(node.graph, data)
 
 
 @register_operator("DEQUANTIZE")
-def dequantize(node: Node, data: Operand) -> Value:
+def dequantize(node: Node, data: Input) -> Value:
     node.output.expect("float32", "float16")
     if data.dtype == "float16":
         reals = data.value
@@ -49,7 +49,7 @@ def dequantize(node: Node, data: Operand) -> Value:
 
 
 @register_operator("QUANTIZE")
-def quantize(node: Node, data: Operand) -> Value:
+def quantize(node: Node, data: Input) -> Value:
     if data.dtype != "float32":
         return _requantize(node, data)
     if not on_xnnpack(node):
@@ -60,7 +60,7 @@ def quantize(node: Node, data: Operand) -> Value:
     )
 
 
-def _requantize(node: Node, data: Operand) -> Value:
+def _requantize(node: Node, data: Input) -> Value:
     graph, output, store = node.graph, node.output, quantization.store(node)
     if on_xnnpack(node):
         ratio = data.scale / output.scale
@@ -87,7 +87,7 @@ def _requantize(node: Node, data: Operand) -> Value:
 
 
 @register_operator("CAST")
-def cast(node: Node, data: Operand) -> Value:
+def cast(node: Node, data: Input) -> Value:
     graph, dtype, value = node.graph, node.output.dtype, data.value
     if data.dtype == dtype:
         return value
@@ -106,7 +106,7 @@ def is_nonzero(x: Expr) -> Expr:
 
 
 @register_operator("BITCAST")
-def bitcast(node: Node, data: Operand) -> Value:
+def bitcast(node: Node, data: Input) -> Value:
     """A wider element becomes a last axis of narrower ones, lowest bytes first, and back."""
     graph, dtype = node.graph, node.output.dtype
     source_bits, target_bits = (8 * np.dtype(name).itemsize for name in (data.dtype, dtype))

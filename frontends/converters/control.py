@@ -14,7 +14,7 @@ from relay_sparse.ops.composite import CompositeAttrs, composite
 from .. import arrays, calls
 from ..calls import Kind
 from ..graph import Graph, Value
-from ..node import Handle, Node, Operand
+from ..node import Handle, Input, Node
 from ..symbolic import is_static, require, support
 from ..table import register_operator
 
@@ -35,7 +35,7 @@ def _truth(graph: Graph, value: Value) -> Value:
 class _Arguments:
     """What a called function receives: the operands that are not `fixed`, then every state."""
 
-    def __init__(self, graph: Graph, operands: Sequence[Operand], fixed: Sequence[bool]) -> None:
+    def __init__(self, graph: Graph, operands: Sequence[Input], fixed: Sequence[bool]) -> None:
         self._graph = graph
         self._operands = operands
         self._keys = list(graph.states)
@@ -63,7 +63,7 @@ class _Arguments:
         return [graph.states[key].latest for key in self._keys]
 
 
-def _is_known(operand: Operand) -> bool:
+def _is_known(operand: Input) -> bool:
     return operand.is_constant or operand.dtype == "resource"
 
 
@@ -104,13 +104,13 @@ def _open_extents(kinds: Sequence[Kind]) -> int:
 
 
 @register_operator("IF")
-def if_(node: Node, condition: Operand, *operands: Operand) -> list[Value]:
+def if_(node: Node, condition: Input, *operands: Input) -> list[Value]:
     ways = [_calling(node, node.options[f"{way}_subgraph_index"]) for way in ("then", "else")]
     return _choose(node.graph, _truth(node.graph, condition.value), ways, operands)
 
 
 @register_operator("STABLEHLO_CASE")
-def case(node: Node, index: Operand, *operands: Operand) -> list[Value]:
+def case(node: Node, index: Input, *operands: Input) -> list[Value]:
     """An index out of range takes the last branch."""
     index.expect("int32")
     subgraphs = node.options["branch_subgraph_indices"]
@@ -130,7 +130,7 @@ def case(node: Node, index: Operand, *operands: Operand) -> list[Value]:
                 is_early = arrays.elementwise(graph, lambda n: in_range(n, middle), number)
             given = zip((index, *operands), values, strict=True)
             ways = [among(first, middle), among(middle, stop)]
-            return _choose(graph, is_early, ways, [Operand(graph, x.tensor, v) for x, v in given])
+            return _choose(graph, is_early, ways, [Input(graph, x.tensor, v) for x, v in given])
 
         return search
 
@@ -146,7 +146,7 @@ def _calling(node: Node, subgraph: int) -> _Branch:
 
 
 def _choose(
-    graph: Graph, truth: Value, ways: Sequence[_Branch], operands: Sequence[Operand]
+    graph: Graph, truth: Value, ways: Sequence[_Branch], operands: Sequence[Input]
 ) -> list[Value]:
     """A two-way branch: the results of `ways[0]` if `truth` holds, else of `ways[1]`."""
     if arrays.is_known(truth):
@@ -174,12 +174,12 @@ def _choose(
     return results[: len(results) - len(graph.states)]
 
 
-def _values(operands: Sequence[Operand]) -> list[Value]:
+def _values(operands: Sequence[Input]) -> list[Value]:
     return [operand.value for operand in operands]
 
 
 @register_operator("WHILE")
-def while_(node: Node, *operands: Operand) -> list[Value]:
+def while_(node: Node, *operands: Input) -> list[Value]:
     graph = node.graph
     test, step = (node.options[f"{part}_subgraph_index"] for part in ("cond", "body"))
     loop = graph.model.subgraphs[step]
@@ -233,7 +233,7 @@ def while_(node: Node, *operands: Operand) -> list[Value]:
     )
 
 
-def _as_declared(graph: Graph, output: Operand, parameter: relax.Var) -> Value:
+def _as_declared(graph: Graph, output: Input, parameter: relax.Var) -> Value:
     """A loop's `output`, cast to the fixed extents that the file declares for it.
 
     TensorFlow's converter updates a row by slicing around it and concatenating, which hides that
@@ -253,13 +253,13 @@ def _as_declared(graph: Graph, output: Operand, parameter: relax.Var) -> Value:
 
 
 @register_operator("STABLEHLO_COMPOSITE")
-def composite_(node: Node, *operands: Operand) -> list[Value]:
+def composite_(node: Node, *operands: Input) -> list[Value]:
     graph, options = node.graph, node.options
     given = [x for x in operands if x.dtype != "resource"]
     with graph.sharing([(x.value, x.expr) for x in given]):
         outputs = node.inline(graph, options["decomposition_subgraph_index"], _values(operands))
 
-    def named(position: int, result: Operand) -> Value:
+    def named(position: int, result: Input) -> Value:
         if arrays.is_known(result.value) or result.dtype == "resource":
             return result.value
         attributes = options["composite_attributes"] or ()

@@ -17,20 +17,18 @@ from .. import arrays, quantization, quantized_layers
 from ..delegation import on_xnnpack
 from ..graph import Graph, Value
 from ..model import Options
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..quantized_layers import Rescaling, Weights
 from ..symbolic import all_of, is_static, maximum, require, support
 from ..table import register_operator
 from .layout import blocks_to_space
-from .windows import Window, sliding_window
+from .windows import SlidingWindow, sliding_window
 
 _MEDIAPIPE_PADDINGS = {1: Padding.SAME, 2: Padding.VALID}
 _BUILTIN_LANES = 8
 
 
-def _filter(
-    node: Node, data: Operand, weights: Operand, bias: Operand | None, axis: int
-) -> Weights:
+def _filter(node: Node, data: Input, weights: Input, bias: Input | None, axis: int) -> Weights:
     """`axis` is the output channel's in the stored weights."""
     data.expect("float32", "int8", "uint8", "int16")
     data.expect_rank(4)
@@ -57,7 +55,7 @@ def _scheme(node: Node, scales: np.ndarray, groups: int) -> Scheme:
     return quantized_layers.builtin_scheme(not is_plain or bool(np.ptp(scales)))
 
 
-def _rescaling(node: Node, data: Operand, layer: Weights, groups: int) -> Rescaling:
+def _rescaling(node: Node, data: Input, layer: Weights, groups: int) -> Rescaling:
     """Where halves go in the builtin kernels depends on the library or loop that each uses."""
     opcode, is_uint8 = node.operator.opcode, data.dtype == "uint8"
     if on_xnnpack(node):
@@ -77,7 +75,7 @@ def _rescaling(node: Node, data: Operand, layer: Weights, groups: int) -> Rescal
     return Rescaling(Rounding.FIXED, halves_away, has_float32_product=is_uint8)
 
 
-def _convolve(node: Node, data: Operand, layer: Weights, window: Window) -> Value:
+def _convolve(node: Node, data: Input, layer: Weights, window: SlidingWindow) -> Value:
     graph = node.graph
     channels, *_, group_size = graph.shape(layer.values)
     require(
@@ -115,7 +113,9 @@ def _convolve(node: Node, data: Operand, layer: Weights, window: Window) -> Valu
     return quantized_layers.requantized(node, data, image, layer, how, **geometry)
 
 
-def _is_pointwise(node: Node, window: Window, depth: int, channels: int, groups: int) -> bool:
+def _is_pointwise(
+    node: Node, window: SlidingWindow, depth: int, channels: int, groups: int
+) -> bool:
     """Whether XNNPACK runs the convolution as a product, with each pixel as a row."""
     is_single_tap = {*window.size, *window.strides, groups} == {1}
     return node.operator.opcode == "CONV_2D" and is_single_tap and depth + channels > 2
@@ -141,16 +141,14 @@ def add_bias(node: Node, sums: Value, bias: Value | None) -> Value:
 
 
 @register_operator("CONV_2D")
-def conv_2d(node: Node, data: Operand, weights: Operand, bias: Operand | None = None) -> Value:
+def conv_2d(node: Node, data: Input, weights: Input, bias: Input | None = None) -> Value:
     layer = _filter(node, data, weights, bias, axis=0)
     window = sliding_window(node.options, data.shape[1:3], weights.shape[1:3])
     return _convolve(node, data, layer, window)
 
 
 @register_operator("DEPTHWISE_CONV_2D")
-def depthwise_conv_2d(
-    node: Node, data: Operand, weights: Operand, bias: Operand | None = None
-) -> Value:
+def depthwise_conv_2d(node: Node, data: Input, weights: Input, bias: Input | None = None) -> Value:
     layer = _filter(node, data, weights, bias, axis=3)
     require(weights.shape[0] == 1, f"depthwise weights have shape {weights.shape}")
     per_channel = arrays.transpose(node.graph, layer.values, [3, 1, 2, 0])
@@ -160,14 +158,14 @@ def depthwise_conv_2d(
 
 @register_operator("TRANSPOSE_CONV")
 def transpose_conv(
-    node: Node, output_shape: Operand, weights: Operand, data: Operand, bias: Operand | None = None
+    node: Node, output_shape: Input, weights: Input, data: Input, bias: Input | None = None
 ) -> Value:
     _, height, width, _ = output_shape.integers()
     return _transposed(node, node.options, data, weights, bias, [height, width])
 
 
 @register_operator("Convolution2DTransposeBias")
-def mediapipe_transpose_conv(node: Node, data: Operand, weights: Operand, bias: Operand) -> Value:
+def mediapipe_transpose_conv(node: Node, data: Input, weights: Input, bias: Input) -> Value:
     require(len(node.operator.custom_options) >= 12, "its options are missing")
     padding, stride_w, stride_h = struct.unpack_from("<3i", node.operator.custom_options)
     options = Options(padding=_MEDIAPIPE_PADDINGS[padding], stride_h=stride_h, stride_w=stride_w)
@@ -180,9 +178,9 @@ def mediapipe_transpose_conv(node: Node, data: Operand, weights: Operand, bias: 
 def _transposed(
     node: Node,
     options: Options,
-    data: Operand,
-    weights: Operand,
-    bias: Operand | None,
+    data: Input,
+    weights: Input,
+    bias: Input | None,
     size: list[Expr],
 ) -> Value:
     """Each phase of the stride is an ordinary convolution, so none multiplies inserted zeros."""
@@ -204,7 +202,10 @@ def _transposed(
         (all_of(*rules), "the output shape does not fit the input"),
     )
     phases = _convolve(
-        node, data, _by_phase(graph, layer, strides, taps), Window(taps, (1, 1), (1, 1), widths)
+        node,
+        data,
+        _by_phase(graph, layer, strides, taps),
+        SlidingWindow(taps, (1, 1), (1, 1), widths),
     )
     return arrays.crop(graph, blocks_to_space(graph, phases, *strides), [0, *starts, 0], shape)
 
@@ -233,7 +234,7 @@ def _by_phase(graph: Graph, layer: Weights, strides: Any, taps: list[int]) -> We
 
 
 @register_operator("CONV_3D")
-def conv_3d(node: Node, data: Operand, weights: Operand, bias: Operand | None = None) -> Value:
+def conv_3d(node: Node, data: Input, weights: Input, bias: Input | None = None) -> Value:
     graph = node.graph
     data.expect("float32")
     window = sliding_window(node.options, data.shape[1:4], weights.shape[:3])
@@ -245,7 +246,7 @@ def conv_3d(node: Node, data: Operand, weights: Operand, bias: Operand | None = 
 
 
 def _convolve_3d(
-    node: Node, volume: Value, weights: Value, bias: Operand | None, **geometry: Any
+    node: Node, volume: Value, weights: Value, bias: Input | None, **geometry: Any
 ) -> Value:
     graph, layouts = node.graph, {"data_layout": "NDHWC", "kernel_layout": "DHWIO"}
     *_, depth, channels = graph.shape(weights)
@@ -257,7 +258,7 @@ def _convolve_3d(
 
 @register_operator("CONV_3D_TRANSPOSE")
 def conv_3d_transpose(
-    node: Node, output_shape: Operand, weights: Operand, data: Operand, bias: Operand | None = None
+    node: Node, output_shape: Input, weights: Input, data: Input, bias: Input | None = None
 ) -> Value:
     graph = node.graph
     data.expect("float32")

@@ -9,42 +9,42 @@ from relay_sparse.kernels.scalars import Expr, as_index, ceil_div
 
 from .. import arrays
 from ..graph import Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import all_of, any_of, divisor, maximum, minimum, normalized_axis, require, select
 from ..table import register_operator
 
 
 @register_operator("SHAPE")
-def shape_of(node: Node, data: Operand) -> Value:
+def shape_of(node: Node, data: Input) -> Value:
     node.output.expect("int32", "int64")
     return arrays.from_integers(data.shape, [data.rank], node.output.dtype)
 
 
 @register_operator("RANK")
-def rank_of(node: Node, data: Operand) -> Value:
+def rank_of(node: Node, data: Input) -> Value:
     return np.array(data.rank, "int32")
 
 
 @register_operator("BROADCAST_ARGS")
-def broadcast_args(node: Node, a: Operand, b: Operand) -> Value:
+def broadcast_args(node: Node, a: Input, b: Input) -> Value:
     shape = arrays.broadcast_shape(node.graph, [a.integers(), b.integers()])
     return arrays.from_integers(shape, [len(shape)], a.dtype)
 
 
 @register_operator("FILL")
-def fill(node: Node, shape: Operand, value: Operand) -> Value:
+def fill(node: Node, shape: Input, value: Input) -> Value:
     graph = node.graph
     scalar = arrays.reshape(graph, value.value, [])
     return arrays.broadcast_to(graph, scalar, graph.settle(shape.integers()))
 
 
 @register_operator("ZEROS_LIKE")
-def zeros_like(node: Node, data: Operand) -> Value:
+def zeros_like(node: Node, data: Input) -> Value:
     return arrays.broadcast_to(node.graph, np.zeros([], data.dtype), data.shape)
 
 
 @register_operator("RANGE")
-def range_(node: Node, start: Operand, limit: Operand, delta: Operand) -> Value:
+def range_(node: Node, start: Input, limit: Input, delta: Input) -> Value:
     graph = node.graph
     start.expect("float32", "int32", "int64")
     problem = "the step is 0 or leads away from the limit"
@@ -79,7 +79,7 @@ def _float_count(begin: Expr, end: Expr, step: Expr) -> Expr:
 
 
 @register_operator("ONE_HOT")
-def one_hot(node: Node, indices: Operand, depth: Operand, on: Operand, off: Operand) -> Value:
+def one_hot(node: Node, indices: Input, depth: Input, on: Input, off: Input) -> Value:
     graph = node.graph
     axis = normalized_axis(node.options["axis"], indices.rank + 1)
     shape = graph.settle([*indices.shape[:axis], depth.integer(), *indices.shape[axis:]])
@@ -93,7 +93,7 @@ def one_hot(node: Node, indices: Operand, depth: Operand, on: Operand, off: Oper
 
 
 @register_operator("MATRIX_DIAG")
-def matrix_diag(node: Node, diagonal: Operand) -> Value:
+def matrix_diag(node: Node, diagonal: Input) -> Value:
     zero = tirx.const(0, diagonal.dtype)
     return node.graph.generate(
         node.graph.settle([*diagonal.shape, diagonal.shape[-1]]),
@@ -103,7 +103,7 @@ def matrix_diag(node: Node, diagonal: Operand) -> Value:
 
 
 @register_operator("MATRIX_SET_DIAG")
-def matrix_set_diag(node: Node, data: Operand, diagonal: Operand) -> Value:
+def matrix_set_diag(node: Node, data: Input, diagonal: Input) -> Value:
     graph = node.graph
     *batch, rows, columns = data.shape
     values = graph.with_shape(diagonal.expr, [*batch, graph.simplify(minimum(rows, columns))])

@@ -10,7 +10,7 @@ from relay_sparse.kernels.scalars import Expr
 
 from .. import arrays, quantization
 from ..graph import Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import all_of, is_static, minimum, require, select, support
 from ..table import register_operator
 
@@ -20,12 +20,12 @@ _DEFAULT_DETECTIONS_PER_CLASS = 100
 @register_operator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def non_max_suppression(
     node: Node,
-    boxes: Operand,
-    scores: Operand,
-    max_output_size: Operand,
-    iou_threshold: Operand,
-    score_threshold: Operand,
-    sigma: Operand | None = None,
+    boxes: Input,
+    scores: Input,
+    max_output_size: Input,
+    iou_threshold: Input,
+    score_threshold: Input,
+    sigma: Input | None = None,
 ) -> list[Value]:
     graph = node.graph
     for operand in (boxes, scores, iou_threshold, score_threshold):
@@ -48,7 +48,7 @@ def non_max_suppression(
 
 @register_operator("TFLite_Detection_PostProcess")
 def detection_postprocess(
-    node: Node, encodings: Operand, predictions: Operand, anchors: Operand
+    node: Node, encodings: Input, predictions: Input, anchors: Input
 ) -> list[Value]:
     graph, options = node.graph, node.custom_options
     support(is_static(*encodings.shape, *predictions.shape), "open dimensions here")
@@ -108,7 +108,7 @@ def detection_postprocess(
     return [*map(output, ("boxes", "classes", "scores")), arrays.cast(graph, found, "float32")]
 
 
-def _decode(node: Node, encodings: Operand, anchors: Operand, count: int) -> Value:
+def _decode(node: Node, encodings: Input, anchors: Input, count: int) -> Value:
     """Corners, from offsets (y, x, log height, log width) against anchors (y, x, height, width)."""
     graph = node.graph
     encodings.expect("float32", "uint8", "int8")

@@ -10,14 +10,14 @@ from relay_sparse.kernels.scalars import Expr, as_index
 
 from .. import arrays, quantized_layers
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import all_of, is_static, normalized_axis, require, select, support
 from ..table import register_operator
 
 _OUT_OF_RANGE = "an index is out of range"
 
 
-def _take(graph: Graph, table: Value, indices: Operand, axis: int, batch_dims: int = 0) -> Value:
+def _take(graph: Graph, table: Value, indices: Input, axis: int, batch_dims: int = 0) -> Value:
     indices.expect("int16", "int32", "int64")
     extents = graph.shape(table)
     positions = graph.checked(
@@ -39,7 +39,7 @@ def _take(graph: Graph, table: Value, indices: Operand, axis: int, batch_dims: i
 
 
 @register_operator("GATHER")
-def gather(node: Node, table: Operand, indices: Operand) -> Value:
+def gather(node: Node, table: Input, indices: Input) -> Value:
     axis = normalized_axis(node.options["axis"], table.rank)
     batch_dims = node.options["batch_dims"]
     batch_dims += indices.rank if batch_dims < 0 else 0
@@ -48,7 +48,7 @@ def gather(node: Node, table: Operand, indices: Operand) -> Value:
 
 
 @register_operator("GATHER_ND")
-def gather_nd(node: Node, table: Operand, indices: Operand) -> Value:
+def gather_nd(node: Node, table: Input, indices: Input) -> Value:
     graph = node.graph
     indices.expect("int16", "int32", "int64")
     *entries, depth = indices.shape
@@ -69,7 +69,7 @@ def gather_nd(node: Node, table: Operand, indices: Operand) -> Value:
 
 
 @register_operator("EMBEDDING_LOOKUP")
-def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Value:
+def embedding_lookup(node: Node, ids: Input, table: Input) -> Value:
     graph = node.graph
     ids.expect_rank(1)
     if table.dtype == node.output.dtype:
@@ -80,7 +80,7 @@ def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Value:
 
 
 @register_operator("BUCKETIZE")
-def bucketize(node: Node, data: Operand) -> Value:
+def bucketize(node: Node, data: Input) -> Value:
     data.expect("float32", "float64", "int32", "int64")
     boundaries = np.array(node.options["boundaries"] or (), "float32")
     require((np.diff(boundaries) >= 0).all(), "the boundaries are not sorted")
@@ -95,7 +95,7 @@ def bucketize(node: Node, data: Operand) -> Value:
 
 
 @register_operator("HASHTABLE_LOOKUP")
-def hashtable_lookup(node: Node, queries: Operand, keys: Operand, rows: Operand) -> list[Value]:
+def hashtable_lookup(node: Node, queries: Input, keys: Input, rows: Input) -> list[Value]:
     """The row of each query among the sorted keys, or zeros, and whether it was there."""
     graph = node.graph
     for operand in (queries, keys):

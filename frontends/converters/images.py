@@ -13,15 +13,15 @@ from relay_sparse.kernels.scalars import Expr, as_index
 from .. import arrays, quantization
 from ..delegation import on_xnnpack
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import all_of, clamp, divisor, is_static, maximum, minimum, require
 from ..table import register_operator
-from .windows import Window, sliding_window
+from .windows import SlidingWindow, sliding_window
 
 _WEIGHT_BITS = 11  # Fraction bits of the weights in XNNPACK's 8-bit bilinear resize.
 
 
-def _pool_window(node: Node, data: Operand) -> tuple[Window, list[Expr]]:
+def _pool_window(node: Node, data: Input) -> tuple[SlidingWindow, list[Expr]]:
     data.expect("float32", "int8", "uint8", "int16")
     batch, *image, channels = data.shape
     size = [node.options["filter_height"], node.options["filter_width"]]
@@ -29,7 +29,7 @@ def _pool_window(node: Node, data: Operand) -> tuple[Window, list[Expr]]:
     return window, node.graph.settle([batch, *window.output_size(image), channels])
 
 
-def _clamp_stored(node: Node, data: Operand, value: Value) -> Value:
+def _clamp_stored(node: Node, data: Input, value: Value) -> Value:
     """Pooling never rescales: it works on stored values, and applies the activation to them."""
     if not data.is_quantized:
         return quantization.activate(node, value)
@@ -38,7 +38,7 @@ def _clamp_stored(node: Node, data: Operand, value: Value) -> Value:
 
 
 @register_operator("MAX_POOL_2D")
-def max_pool_2d(node: Node, data: Operand) -> Value:
+def max_pool_2d(node: Node, data: Input) -> Value:
     window, _ = _pool_window(node, data)
     image, padding = data.expr, window.padding
     if not is_static(*padding):
@@ -50,19 +50,19 @@ def max_pool_2d(node: Node, data: Operand) -> Value:
 
 
 @register_operator("AVERAGE_POOL_2D")
-def average_pool_2d(node: Node, data: Operand) -> Value:
+def average_pool_2d(node: Node, data: Input) -> Value:
     window, shape = _pool_window(node, data)
     return _clamp_stored(node, data, _average(node.graph, data.expr, window, shape))
 
 
 @register_operator("L2_POOL_2D")
-def l2_pool_2d(node: Node, data: Operand) -> Value:
+def l2_pool_2d(node: Node, data: Input) -> Value:
     data.expect("float32")
     mean_square = _average(node.graph, relax.op.square(data.expr), *_pool_window(node, data))
     return quantization.activate(node, relax.op.sqrt(mean_square))
 
 
-def _average(graph: Graph, image: Value, window: Window, shape: list[Expr]) -> Value:
+def _average(graph: Graph, image: Value, window: SlidingWindow, shape: list[Expr]) -> Value:
     """The mean of the taps inside the image. Integers round halves away from zero."""
     dtype, extents = graph.dtype(image), graph.shape(image)[1:3]
     if dtype == "float32" and is_static(*window.padding):
@@ -95,7 +95,7 @@ def _average(graph: Graph, image: Value, window: Window, shape: list[Expr]) -> V
     return graph.generate(shape, mean, graph.kernel(build, padded))
 
 
-def _resized(node: Node, data: Operand, size: Operand) -> tuple[list[Expr], list[Expr]]:
+def _resized(node: Node, data: Input, size: Input) -> tuple[list[Expr], list[Expr]]:
     """The output's shape, and the float32 step in the input for each of its rows and columns."""
     batch, *image, channels = data.shape
     height, width = size.integers()
@@ -123,7 +123,7 @@ def _places(
     ]
 
 
-def _repeats_pixels(data: Operand, shape: list[Expr], offset: float) -> bool:
+def _repeats_pixels(data: Input, shape: list[Expr], offset: float) -> bool:
     """Whether the resize only repeats pixels. A float32 step can round down to the wrong pixel."""
     if data.dtype not in ("float32", "int8", "uint8", "int16"):
         return False
@@ -137,7 +137,7 @@ def _repeats_pixels(data: Operand, shape: list[Expr], offset: float) -> bool:
 
 
 @register_operator("RESIZE_NEAREST_NEIGHBOR")
-def resize_nearest_neighbor(node: Node, data: Operand, size: Operand) -> Value:
+def resize_nearest_neighbor(node: Node, data: Input, size: Input) -> Value:
     shape, steps = _resized(node, data, size)
     offset = 0.5 if node.options["half_pixel_centers"] else 0.0
     if not node.options["align_corners"] and _repeats_pixels(data, shape, offset):
@@ -163,7 +163,7 @@ def resize_nearest_neighbor(node: Node, data: Operand, size: Operand) -> Value:
 
 
 @register_operator("RESIZE_BILINEAR")
-def resize_bilinear(node: Node, data: Operand, size: Operand) -> Value:
+def resize_bilinear(node: Node, data: Input, size: Input) -> Value:
     data.expect("float32", "int8", "uint8", "int16")
     shape, steps = _resized(node, data, size)
     aligned, half_pixel = node.options["align_corners"], node.options["half_pixel_centers"]
@@ -212,7 +212,7 @@ def resize_bilinear(node: Node, data: Operand, size: Operand) -> Value:
     return node.graph.generate(shape, element, data.expr, *places)
 
 
-def _resize_in_ten_bits(node: Node, data: Operand, shape: list[Expr]) -> Value:
+def _resize_in_ten_bits(node: Node, data: Input, shape: list[Expr]) -> Value:
     one = 2**10
 
     def taps(position: Expr, old: Expr, new: Expr) -> list[tuple[Expr, Expr]]:

@@ -13,10 +13,10 @@ from relay_sparse.kernels.scalars import Expr, as_index
 from .. import arrays, quantization
 from ..delegation import on_xnnpack
 from ..graph import Value
-from ..node import Node, Operand
+from ..node import Input, Node
 
 
-def two_slopes(node: Node, data: Operand, below: float, low: float, high: float) -> Value:
+def two_slopes(node: Node, data: Input, below: float, low: float, high: float) -> Value:
     """x from zero on and `below` * x before, limited to the real range from `low` to `high`."""
     store = quantization.store(node, (low, high))
     is_delegated = on_xnnpack(node)
@@ -40,7 +40,7 @@ def _factor(node: Node, *scales: np.float32) -> tuple[Expr, Expr]:
     return fixed_point.split_factor(math.prod(map(float, scales)) / float(node.output.scale))
 
 
-def absolute(node: Node, data: Operand) -> Value:
+def absolute(node: Node, data: Input) -> Value:
     store, factor = quantization.store(node), _factor(node, data.scale)
     return arrays.elementwise(
         node.graph,
@@ -49,7 +49,7 @@ def absolute(node: Node, data: Operand) -> Value:
     )
 
 
-def prelu(node: Node, data: Operand, alpha: Operand) -> Value:
+def prelu(node: Node, data: Input, alpha: Input) -> Value:
     store = quantization.store(node)
 
     def element(x: Expr, slope: Expr) -> Expr:
@@ -61,12 +61,12 @@ def prelu(node: Node, data: Operand, alpha: Operand) -> Value:
     return arrays.elementwise(node.graph, element, data.expr, alpha.expr)
 
 
-def negative(node: Node, data: Operand) -> Value:
+def negative(node: Node, data: Input) -> Value:
     """LiteRT negates the stored values."""
     return relax.op.negative(data.expr)
 
 
-def square_root(node: Node, data: Operand) -> Value:
+def square_root(node: Node, data: Input) -> Value:
     """LiteRT truncates this one."""
     store, step = quantization.store(node), float(node.output.scale)
 

@@ -13,7 +13,7 @@ from relay_sparse.kernels.scalars import Expr, product
 
 from .. import arrays, quantization
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import (
     all_of,
     divisor,
@@ -28,7 +28,7 @@ from ..table import register_operator
 
 
 @register_operator("RESHAPE")
-def reshape(node: Node, data: Operand, shape: Operand | None = None) -> Value:
+def reshape(node: Node, data: Input, shape: Input | None = None) -> Value:
     graph = node.graph
     if shape is not None and shape.rank == 1 and shape.dtype in ("int32", "int64"):
         wanted = shape.integers()
@@ -48,7 +48,7 @@ def reshape(node: Node, data: Operand, shape: Operand | None = None) -> Value:
     return arrays.reshape(graph, data.value, graph.settle(result, *rules))
 
 
-def _bakes_in_batch(graph: Graph, data: Operand, wanted: list[Expr]) -> bool:
+def _bakes_in_batch(graph: Graph, data: Input, wanted: list[Expr]) -> bool:
     """Whether `wanted` fits the stored batch, and the user has changed nothing but that."""
     stored = data.tensor.shape
     return bool(
@@ -64,7 +64,7 @@ def _bakes_in_batch(graph: Graph, data: Operand, wanted: list[Expr]) -> bool:
 
 
 @register_operator("SQUEEZE")
-def squeeze(node: Node, data: Operand) -> Value:
+def squeeze(node: Node, data: Input) -> Value:
     graph = node.graph
     axes = {normalized_axis(axis, data.rank) for axis in node.options["squeeze_dims"] or ()}
     if not axes:
@@ -75,7 +75,7 @@ def squeeze(node: Node, data: Operand) -> Value:
 
 
 @register_operator("EXPAND_DIMS")
-def expand_dims(node: Node, data: Operand, axis: Operand) -> Value:
+def expand_dims(node: Node, data: Input, axis: Input) -> Value:
     (place,) = node.graph.axes([axis.integer()], data.rank + 1)
     padded = [1, *data.shape, 1]
     shape = [
@@ -86,7 +86,7 @@ def expand_dims(node: Node, data: Operand, axis: Operand) -> Value:
 
 
 @register_operator("TRANSPOSE")
-def transpose(node: Node, data: Operand, permutation: Operand) -> Value:
+def transpose(node: Node, data: Input, permutation: Input) -> Value:
     graph, rank = node.graph, data.rank
     axes = graph.axes(permutation.integers(), rank)
     require(len(axes) == rank, f"the permutation has {len(axes)} axes, not {rank}")
@@ -110,7 +110,7 @@ def transpose(node: Node, data: Operand, permutation: Operand) -> Value:
 
 
 @register_operator("CONCATENATION")
-def concatenation(node: Node, first: Operand, *others: Operand) -> Value:
+def concatenation(node: Node, first: Input, *others: Input) -> Value:
     axis = normalized_axis(node.options["axis"], first.rank)
     support(not node.options["fused_activation_function"], "a fused activation here")
     parts = [_in_output_scale(node, part) for part in (first, *others)]
@@ -118,7 +118,7 @@ def concatenation(node: Node, first: Operand, *others: Operand) -> Value:
 
 
 @register_operator("PACK")
-def pack(node: Node, first: Operand, *others: Operand) -> Value:
+def pack(node: Node, first: Input, *others: Input) -> Value:
     graph = node.graph
     axis = normalized_axis(node.options["axis"], first.rank + 1)
     shape = [*first.shape[:axis], 1, *first.shape[axis:]]
@@ -128,7 +128,7 @@ def pack(node: Node, first: Operand, *others: Operand) -> Value:
     )
 
 
-def _in_output_scale(node: Node, part: Operand) -> Value:
+def _in_output_scale(node: Node, part: Input) -> Value:
     output = node.output
     if not (part.is_quantized and output.is_quantized) or quantization.same_quantization(
         part, output
@@ -144,20 +144,20 @@ def _in_output_scale(node: Node, part: Operand) -> Value:
     return arrays.elementwise(node.graph, element, part.expr)
 
 
-def _pairs(table: Operand, count: int) -> list[tuple[Expr, Expr]]:
+def _pairs(table: Input, count: int) -> list[tuple[Expr, Expr]]:
     numbers = table.integers()
     require(len(numbers) == 2 * count, f"{table.tensor} must hold {count} pairs")
     return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
 @register_operator("PAD", "PADV2")
-def pad(node: Node, data: Operand, paddings: Operand, fill: Operand | None = None) -> Value:
+def pad(node: Node, data: Input, paddings: Input, fill: Input | None = None) -> Value:
     value = quantization.background(node.output) if fill is None else fill.typed
     return arrays.pad(node.graph, data.typed, _pairs(paddings, data.rank), value)
 
 
 @register_operator("MIRROR_PAD")
-def mirror_pad(node: Node, data: Operand, paddings: Operand) -> Value:
+def mirror_pad(node: Node, data: Input, paddings: Input) -> Value:
     skipped = int(node.options["mode"] == MirrorPadMode.REFLECT)  # The edge is not repeated.
     axes = list(zip(data.shape, _pairs(paddings, data.rank), strict=True))
     fits = (all_of(n >= 0, n + skipped <= size) for size, pair in axes for n in pair)
@@ -197,7 +197,7 @@ def blocks_to_space(graph: Graph, value: Value, rows: int, columns: int) -> Valu
 
 
 @register_operator("DEPTH_TO_SPACE")
-def depth_to_space(node: Node, data: Operand) -> Value:
+def depth_to_space(node: Node, data: Input) -> Value:
     block = node.options["block_size"]
     return blocks_to_space(node.graph, data.expr, block, block)
 
@@ -211,7 +211,7 @@ def _in_blocks(graph: Graph, sizes: list[Expr], block: list[Expr]) -> list[Expr]
 
 
 @register_operator("SPACE_TO_DEPTH")
-def space_to_depth(node: Node, data: Operand) -> Value:
+def space_to_depth(node: Node, data: Input) -> Value:
     batch, *image, channels = data.shape
     block = node.options["block_size"]
     height, width = _in_blocks(node.graph, image, [block, block])
@@ -225,7 +225,7 @@ def _interleaved(first: list[Expr], second: list[Expr]) -> list[Expr]:
 
 
 @register_operator("SPACE_TO_BATCH_ND")
-def space_to_batch_nd(node: Node, data: Operand, block_shape: Operand, paddings: Operand) -> Value:
+def space_to_batch_nd(node: Node, data: Input, block_shape: Input, paddings: Input) -> Value:
     graph = node.graph
     block = graph.settle(block_shape.integers())
     count = len(block)
@@ -239,7 +239,7 @@ def space_to_batch_nd(node: Node, data: Operand, block_shape: Operand, paddings:
 
 
 @register_operator("BATCH_TO_SPACE_ND")
-def batch_to_space_nd(node: Node, data: Operand, block_shape: Operand, crops: Operand) -> Value:
+def batch_to_space_nd(node: Node, data: Input, block_shape: Input, crops: Input) -> Value:
     graph = node.graph
     block = graph.settle(block_shape.integers())
     count = len(block)

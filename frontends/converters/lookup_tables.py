@@ -15,7 +15,7 @@ from relay_sparse.kernels.scalars import Expr, as_index
 from .. import arrays, quantization
 from ..delegation import on_xnnpack
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 
 _ROOT_BITS = 20  # The fraction bits of 1 / sqrt(n), between RSQRT's two steps.
 
@@ -54,13 +54,13 @@ def _gelu_tanh(x: np.ndarray) -> np.ndarray:
     return x / 2 * (1 + _tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
 
 
-def _steps_from_zero(data: Operand) -> np.ndarray:
+def _steps_from_zero(data: Input) -> np.ndarray:
     """Every value that the type of `data` can store, less its zero point."""
     limits = np.iinfo(data.dtype)
     return np.arange(limits.min, limits.max + 1) - data.zero_point
 
 
-def _look_up(graph: Graph, data: Operand, table: np.ndarray) -> Value:
+def _look_up(graph: Graph, data: Input, table: np.ndarray) -> Value:
     """`table` has an entry for each of `_steps_from_zero`."""
     first = int(np.iinfo(data.dtype).min)
     return graph.generate(
@@ -68,14 +68,14 @@ def _look_up(graph: Graph, data: Operand, table: np.ndarray) -> Value:
     )
 
 
-def _tabulated(node: Node, data: Operand, steps: np.ndarray) -> Value:
+def _tabulated(node: Node, data: Input, steps: np.ndarray) -> Value:
     """The output, given its `steps` from zero for each of `_steps_from_zero`."""
     output = node.output
     stored = (steps + output.zero_point).clip(*output.limits)
     return _look_up(node.graph, data, stored.astype(output.dtype))
 
 
-def eight_bit_curve(node: Node, data: Operand) -> Value:
+def eight_bit_curve(node: Node, data: Input) -> Value:
     reals = _curve(node)(_steps_from_zero(data).astype("float32") * data.scale)
     steps = np.nan_to_num(reals * (1 / node.output.scale)).clip(-(2**9), 2**9)
     if not on_xnnpack(node):
@@ -85,7 +85,7 @@ def eight_bit_curve(node: Node, data: Operand) -> Value:
     return _tabulated(node, data, np.rint(steps + zero_point) - zero_point)
 
 
-def hard_swish(node: Node, data: Operand) -> Value:
+def hard_swish(node: Node, data: Input) -> Value:
     """x * gate, with both in 16-bit fixed point."""
     x, fine = _steps_from_zero(data) << 7, data.scale / np.float32(2**7)
 
@@ -121,7 +121,7 @@ def _inverse_roots(values: np.ndarray) -> np.ndarray:
     return np.where(values == 1, 2**_ROOT_BITS, _times(1 << (_ROOT_BITS - 11 + pairs), root))
 
 
-def reciprocal_root(node: Node, data: Operand) -> Value:
+def reciprocal_root(node: Node, data: Input) -> Value:
     """8-bit RSQRT, in LiteRT's fixed point. Zero and below give the greatest value."""
     values = _steps_from_zero(data)
     factor = 1 / float(np.sqrt(data.scale) * node.output.scale)
@@ -140,7 +140,7 @@ def _reciprocals(values: np.ndarray) -> np.ndarray:
     return np.minimum(x << 1, 2**31 - 1)
 
 
-def quotient(node: Node, a: Operand, b: Operand) -> Value:
+def quotient(node: Node, a: Input, b: Input) -> Value:
     """DIV, as the product with a fixed-point reciprocal. A division by zero saturates."""
     graph, store = node.graph, quantization.store(node)
     graph.reserve(64 * 2 ** np.iinfo(b.dtype).bits)
@@ -185,7 +185,7 @@ def quotient(node: Node, a: Operand, b: Operand) -> Value:
     )
 
 
-def interpolated(node: Node, data: Operand) -> Value:
+def interpolated(node: Node, data: Input) -> Value:
     """A 16-bit function, with straight lines between the entries of its table."""
     table = knots(_curve(node), data.scale, data.zero_point, node.output.scale)
     return node.graph.generate(
@@ -193,7 +193,7 @@ def interpolated(node: Node, data: Operand) -> Value:
     )
 
 
-def sigmoid_curve(node: Node, data: Operand) -> Value:
+def sigmoid_curve(node: Node, data: Input) -> Value:
     """16-bit LOGISTIC and TANH, which share a table of the logistic at every 1/24."""
     is_tanh = node.operator.opcode == "TANH"
     fine = 2**16 * scipy.special.expit(np.arange(513) / 48)
@@ -220,7 +220,7 @@ def sigmoid_curve(node: Node, data: Operand) -> Value:
 
 
 # The operators that have a table, by the width of their input.
-FORMS: dict[int, dict[str, Callable[[Node, Operand], Value]]] = {
+FORMS: dict[int, dict[str, Callable[[Node, Input], Value]]] = {
     8: {
         **dict.fromkeys(("ELU", "EXP", "GELU", "LOG", "LOGISTIC", "TANH"), eight_bit_curve),
         "HARD_SWISH": hard_swish,

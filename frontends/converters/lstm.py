@@ -12,11 +12,11 @@ from relay_sparse.kernels import recurrent, transcendental
 
 from .. import quantization
 from ..graph import Value
-from ..node import Node, Operand, Slot
+from ..node import Input, Node, Slot
 from ..symbolic import is_static, require, support
 from ..table import register_operator
 from .recurrent import (
-    Operands,
+    OptionalInputs,
     Source,
     both_ways,
     factor_of,
@@ -35,18 +35,20 @@ from .recurrent import (
 class _Lstm:
     """An LSTM's operands. A list has one per gate: input (unless coupled), forget, cell, output."""
 
-    weights: list[Operand]
-    recurrent: list[Operand]
-    peepholes: Operands
-    biases: list[Operand]
-    projection: Operand | None
-    projection_bias: Operand | None
-    output: Operand
-    cell: Operand
-    norms: list[Operand]
+    weights: list[Input]
+    recurrent: list[Input]
+    peepholes: OptionalInputs
+    biases: list[Input]
+    projection: Input | None
+    projection_bias: Input | None
+    output: Input
+    cell: Input
+    norms: list[Input]
 
 
-def _lstm_operands(operands: Operands, states: Operands, norms: Operands) -> _Lstm:
+def _lstm_operands(
+    operands: OptionalInputs, states: OptionalInputs, norms: OptionalInputs
+) -> _Lstm:
     first = 0 if operands[0] is not None else 1
     output, cell = given(states, "a state")
     return _Lstm(
@@ -74,7 +76,7 @@ def _lstm(node: Node, sources: list[Source], lstm: _Lstm, backward: bool = False
     lstm.output.expect(data.dtype)
     lstm.cell.expect("float32" if is_float else "int16")
 
-    def vector(parts: Operands) -> Value:
+    def vector(parts: OptionalInputs) -> Value:
         values = [
             np.zeros(size, lstm.cell.dtype)
             if part is None
@@ -113,7 +115,7 @@ def _lstm(node: Node, sources: list[Source], lstm: _Lstm, backward: bool = False
     return scan(node, cell.lstm, tensors, states, data, backward)
 
 
-def _integer_cell(node: Node, data: Operand, lstm: _Lstm) -> recurrent.IntegerCell:
+def _integer_cell(node: Node, data: Input, lstm: _Lstm) -> recurrent.IntegerCell:
     intermediates = [Slot(node.subgraph.tensors[index]) for index in node.operator.intermediates]
     support(len(intermediates) == 5, "an integer LSTM with 8-bit gates")
     *gate_slots, hidden = intermediates[4 - len(lstm.weights) :]
@@ -146,7 +148,7 @@ def _integer_cell(node: Node, data: Operand, lstm: _Lstm) -> recurrent.IntegerCe
 
 
 @register_operator("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
-def unidirectional_lstm(node: Node, data: Operand, *operands: Operand | None) -> Value:
+def unidirectional_lstm(node: Node, data: Input, *operands: Input | None) -> Value:
     support(node.options["kernel_type"] == LSTMKernelType.FULL, "the basic LSTM kernel")
     support(not node.options["diagonal_recurrent_tensors"], "diagonal recurrent weights")
     require(len(operands) in (19, 23), f"it takes 20 or 24 operands, not {len(operands) + 1}")
@@ -155,7 +157,7 @@ def unidirectional_lstm(node: Node, data: Operand, *operands: Operand | None) ->
 
 
 @register_operator("BIDIRECTIONAL_SEQUENCE_LSTM")
-def bidirectional_lstm(node: Node, data: Operand, *operands: Operand | None) -> list[Value]:
+def bidirectional_lstm(node: Node, data: Input, *operands: Input | None) -> list[Value]:
     require(len(operands) == 47, f"it takes 48 operands, not {len(operands) + 1}")
     cells = [
         _lstm_operands(operands[:17], operands[34:36], []),

@@ -8,7 +8,7 @@ from relay_sparse.ops import norm
 
 from .. import quantization
 from ..graph import Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import require, support
 from ..table import register_operator
 
@@ -16,7 +16,7 @@ _L2_EPSILON = 1e-6
 
 
 @register_operator("SOFTMAX")
-def softmax(node: Node, data: Operand) -> Value:
+def softmax(node: Node, data: Input) -> Value:
     beta, output = float(node.options["beta"]), node.output
     if data.is_quantized:
         attrs = norm.QuantizedSoftmaxAttrs(
@@ -31,12 +31,12 @@ def softmax(node: Node, data: Operand) -> Value:
 
 
 @register_operator("LOG_SOFTMAX")
-def log_softmax(node: Node, data: Operand) -> Value:
+def log_softmax(node: Node, data: Input) -> Value:
     return quantization.through_floats(node, relax.op.nn.log_softmax, data)
 
 
 @register_operator("L2_NORMALIZATION")
-def l2_normalization(node: Node, data: Operand) -> Value:
+def l2_normalization(node: Node, data: Input) -> Value:
     support(not node.options["fused_activation_function"], "a fused activation here")
     data.expect("float32", "int8", "uint8")
     if data.dtype == "float32":
@@ -46,7 +46,7 @@ def l2_normalization(node: Node, data: Operand) -> Value:
 
 
 @register_operator("LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalization(node: Node, data: Operand) -> Value:
+def local_response_normalization(node: Node, data: Input) -> Value:
     data.expect("float32")
     radius = node.options["radius"]
     require(radius >= 0, f"the radius is {radius}")

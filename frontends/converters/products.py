@@ -15,7 +15,7 @@ from relay_sparse.ops.quantized_layers import blockwise
 from .. import arrays, quantization, quantized_layers, sparsity
 from ..delegation import on_xnnpack
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..quantized_layers import Rescaling, Weights, builtin_scheme
 from ..symbolic import is_static, require, support
 from ..table import register_operator
@@ -31,9 +31,7 @@ _INT4_KERNEL_UNITS, _INT4_KERNEL_DEPTH = 4, 32
 
 
 @register_operator("FULLY_CONNECTED")
-def fully_connected(
-    node: Node, data: Operand, weights: Operand, bias: Operand | None = None
-) -> Value:
+def fully_connected(node: Node, data: Input, weights: Input, bias: Input | None = None) -> Value:
     graph = node.graph
     data.expect("float32", "int8", "uint8", "int16")
     weights.expect_rank(2)
@@ -48,7 +46,7 @@ def fully_connected(
     offsets = None if bias is None else arrays.reshape(graph, bias.value, [units])
     is_sparse = weights.tensor.sparsity is not None
     if is_sparse and not (weights.dtype == data.dtype == "float32"):
-        weights = Operand(graph, weights.tensor.as_dense(), dense_value(graph, weights))
+        weights = Input(graph, weights.tensor.as_dense(), dense_value(graph, weights))
 
     if node.map_option("quant_spec"):
         result = _by_quant_spec(node, data, rows, weights, offsets)
@@ -70,7 +68,7 @@ def fully_connected(
     return arrays.reshape(graph, result, kept)
 
 
-def float_product(graph: Graph, rows: Value, weights: Operand, asymmetric: bool) -> Value:
+def float_product(graph: Graph, rows: Value, weights: Input, asymmetric: bool) -> Value:
     """rows @ weights.T for float rows; as in the builtin kernels if the weights are quantised."""
     if weights.dtype in ("float32", "float16"):
         matrix = (
@@ -83,13 +81,13 @@ def float_product(graph: Graph, rows: Value, weights: Operand, asymmetric: bool)
     return quantized_layers.dynamic(graph, rows, layer, builtin_scheme(asymmetric))
 
 
-def _dynamic_weights(weights: Operand, bias: Value | None) -> Weights:
+def _dynamic_weights(weights: Input, bias: Value | None) -> Weights:
     weights.expect("int8", "uint8")
     scales = quantization.channel_scales(weights, weights.shape[0], axis=0)
     return Weights(quantization.hybrid_weights(weights), bias, scales, bits=weights.tensor.bits)
 
 
-def _scheme(node: Node, weights: Operand) -> Scheme:
+def _scheme(node: Node, weights: Input) -> Scheme:
     """How LiteRT quantises the float rows of a product. Some kernels ignore the option."""
     tensor = weights.tensor
     if on_xnnpack(node):
@@ -120,9 +118,7 @@ def _block_product(
     )
 
 
-def _blockwise(
-    node: Node, data: Operand, rows: Value, weights: Operand, bias: Operand | None
-) -> Value:
+def _blockwise(node: Node, data: Input, rows: Value, weights: Input, bias: Input | None) -> Value:
     graph = node.graph
     data.expect("float32", "int8")
     weights.expect("int8")
@@ -138,7 +134,7 @@ def _blockwise(
         return quantization.activate(
             node, _block_product(graph, rows, layer, _scheme(node, weights))
         )
-    reals = quantization.dequantize(graph, Operand(graph, data.tensor, rows))
+    reals = quantization.dequantize(graph, Input(graph, data.tensor, rows))
     result = quantization.activate(node, _block_product(graph, reals, layer, Scheme.NONE))
     if node.output.is_quantized:
         return quantization.quantize(graph, result, node.output)
@@ -146,7 +142,7 @@ def _blockwise(
 
 
 def _by_quant_spec(
-    node: Node, data: Operand, rows: Value, weights: Operand, bias: Value | None
+    node: Node, data: Input, rows: Value, weights: Input, bias: Value | None
 ) -> Value:
     """2-bit weights, and rows rounded to int4 in blocks that each have a power of two as scale."""
     graph, spec = node.graph, node.map_option("quant_spec")
@@ -175,7 +171,7 @@ def _by_quant_spec(
     return quantization.activate(node, result)
 
 
-def _sparse(node: Node, rows: Value, weights: Operand, bias: Value | None) -> Value:
+def _sparse(node: Node, rows: Value, weights: Input, bias: Value | None) -> Value:
     graph = node.graph
     graph.reserve(16 * weights.shape[0])
     parts = tuple(graph.expr(part) for part in sparsity.compressed_rows(weights.tensor))
@@ -184,7 +180,7 @@ def _sparse(node: Node, rows: Value, weights: Operand, bias: Value | None) -> Va
 
 
 def _quantized(
-    node: Node, data: Operand, rows: Value, weights: Operand, bias: Value | None, is_sparse: bool
+    node: Node, data: Input, rows: Value, weights: Input, bias: Value | None, is_sparse: bool
 ) -> Value:
     weights.expect("int8", "uint8", "int16")
     scales = quantization.channel_scales(weights, weights.shape[0], axis=0)
@@ -200,7 +196,7 @@ def _quantized(
 
 
 @register_operator("BATCH_MATMUL")
-def batch_matmul(node: Node, left: Operand, right: Operand) -> Value:
+def batch_matmul(node: Node, left: Input, right: Input) -> Value:
     graph = node.graph
     left.expect("float32", "int8", "int16")
     require(min(left.rank, right.rank) >= 2, "the operands must have rank 2 or more")
@@ -235,7 +231,7 @@ def _matmul(graph: Graph, a: Value, b: Value) -> relax.Expr:
     return relax.op.matmul(*arrays.aligned(graph, a, b, keep_last=2))
 
 
-def _matmul_scales(operand: Operand, is_transposed: bool, summed: int) -> np.ndarray:
+def _matmul_scales(operand: Input, is_transposed: bool, summed: int) -> np.ndarray:
     """An operand's scales, shaped to broadcast against the result."""
     scales, _ = quantization.broadcast_parameters(operand, operand.rank)
     if scales.size == 1:
@@ -246,7 +242,7 @@ def _matmul_scales(operand: Operand, is_transposed: bool, summed: int) -> np.nda
     return scales
 
 
-def _matmul_rescaling(node: Node, left: Operand) -> Rescaling:
+def _matmul_rescaling(node: Node, left: Input) -> Rescaling:
     if on_xnnpack(node):
         return Rescaling(Rounding.FLOAT)
     rounding = Rounding.WIDE if left.dtype == "int16" else Rounding.FIXED
@@ -254,7 +250,7 @@ def _matmul_rescaling(node: Node, left: Operand) -> Rescaling:
 
 
 def _matmul_by_weights(
-    node: Node, left: Operand, a: Value, right: Operand, b: np.ndarray, scales: np.ndarray
+    node: Node, left: Input, a: Value, right: Input, b: np.ndarray, scales: np.ndarray
 ) -> Value:
     """With one constant matrix it is a fully connected layer, for which there are tuned kernels."""
     graph = node.graph
@@ -281,7 +277,7 @@ def _dynamic_matmul(graph: Graph, a: Value, b: Value, scales: np.ndarray, scheme
     return qnn.DEQUANTIZE_SUM(*map(graph.expr, operands))
 
 
-def _integer_sums(graph: Graph, left: Operand, a: Value, right: Operand, b: Value) -> Value:
+def _integer_sums(graph: Graph, left: Input, a: Value, right: Input, b: Value) -> Value:
     wide = "int64" if left.dtype == "int16" else "int32"
     return _matmul(
         graph,

@@ -16,15 +16,15 @@ from relay_sparse.ops import qnn, reduce
 
 from .. import arrays, quantization
 from ..graph import Graph, State, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import require
 from ..table import register_operator
 from .products import float_product
 
-Operands = Sequence[Operand | None]
+OptionalInputs = Sequence[Input | None]
 
 
-def variable(node: Node, operand: Operand, shape: list[Expr]) -> State:
+def variable(node: Node, operand: Input, shape: list[Expr]) -> State:
     tensor = operand.tensor
     require(tensor.is_variable, f"{tensor} must be a variable")
     initial = quantization.background(operand) if operand.dtype == "int8" else 0
@@ -59,7 +59,7 @@ def factor_of(real: float | np.floating) -> recurrent.Factor:
     return int(multiplier), int(exponent)
 
 
-def given(operands: Operands, what: str) -> list[Operand]:
+def given(operands: OptionalInputs, what: str) -> list[Input]:
     present = [operand for operand in operands if operand is not None]
     require(operands and len(present) == len(operands), f"{what} is missing")
     return present
@@ -72,7 +72,7 @@ def joined(graph: Graph, values: Sequence[Value], shape: list[Expr]) -> Value:
 
 
 def kernel_matrix(
-    graph: Graph, name: str, parts: list[Operand], shape: list[Expr], is_float: bool
+    graph: Graph, name: str, parts: list[Input], shape: list[Expr], is_float: bool
 ) -> dict[str, Value]:
     """The kernel's operands for the weight matrices `parts`."""
     for part in parts:
@@ -89,8 +89,8 @@ def kernel_matrix(
 class Source:
     """A cell's input, with one weight matrix for each gate."""
 
-    data: Operand
-    weights: list[Operand]
+    data: Input
+    weights: list[Input]
 
 
 def input_sums(node: Node, sources: list[Source], backward: bool) -> Value:
@@ -128,7 +128,7 @@ def scan(
     step: recurrent.Step,
     tensors: dict[str, Value],
     states: dict[str, State],
-    data: Operand,
+    data: Input,
     backward: bool,
 ) -> Value:
     graph = node.graph
@@ -148,9 +148,9 @@ def scan(
 def _rnn(
     node: Node,
     sources: list[Source],
-    weights: Operand,
-    bias: Operand,
-    hidden: Operand,
+    weights: Input,
+    bias: Input,
+    hidden: Input,
     backward: bool = False,
 ) -> Value:
     graph, size = node.graph, sources[0].weights[0].shape[0]
@@ -167,17 +167,20 @@ def _rnn(
 @register_operator("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")
 def rnn(
     node: Node,
-    data: Operand,
-    weights: Operand,
-    recurrent_weights: Operand,
-    bias: Operand,
-    hidden: Operand,
+    data: Input,
+    weights: Input,
+    recurrent_weights: Input,
+    bias: Input,
+    hidden: Input,
 ) -> Value:
     return _rnn(node, [Source(data, [weights])], recurrent_weights, bias, hidden)
 
 
 def both_ways(
-    data: Operand, weights: Sequence[Operands], aux: Operand | None, aux_weights: Sequence[Operands]
+    data: Input,
+    weights: Sequence[OptionalInputs],
+    aux: Input | None,
+    aux_weights: Sequence[OptionalInputs],
 ) -> list[list[Source]]:
     """The inputs of the forward and the backward cell.
 
@@ -201,7 +204,7 @@ def merged(node: Node, outputs: list[Value]) -> list[Value]:
 
 
 @register_operator("BIDIRECTIONAL_SEQUENCE_RNN")
-def bidirectional_rnn(node: Node, data: Operand, *operands: Operand | None) -> list[Value]:
+def bidirectional_rnn(node: Node, data: Input, *operands: Input | None) -> list[Value]:
     require(len(operands) == 11, f"it takes 12 operands, not {len(operands) + 1}")
     cells = [given(operands[start : start + 4], "a weight or a state") for start in (0, 4)]
     ways = both_ways(
@@ -221,11 +224,11 @@ def bidirectional_rnn(node: Node, data: Operand, *operands: Operand | None) -> l
 @register_operator("SVDF")
 def svdf(
     node: Node,
-    data: Operand,
-    feature_weights: Operand,
-    time_weights: Operand,
-    bias: Operand | None = None,
-    history: Operand | None = None,
+    data: Input,
+    feature_weights: Input,
+    time_weights: Input,
+    bias: Input | None = None,
+    history: Input | None = None,
 ) -> Value:
     graph, rank = node.graph, node.options["rank"]
     (history,) = given([history], "the state")

@@ -15,7 +15,7 @@ from relay_sparse.ops import reduce
 
 from .. import arrays, quantization
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import all_of, any_of, divisor, is_static, require, select
 from ..table import register_operator
 
@@ -50,7 +50,7 @@ class _Reduction:
         return arrays.reshape(graph, data, self.shape)
 
 
-def _reduction(node: Node, data: Operand, axes: Operand) -> _Reduction:
+def _reduction(node: Node, data: Input, axes: Input) -> _Reduction:
     graph, keepdims = node.graph, bool(node.options["keep_dims"])
     counted = graph.axes(axes.integers(), data.rank) if data.rank else []
     marks = [select(any_of(*(axis == i for axis in counted)), 1, 0) for i in range(data.rank)]
@@ -71,7 +71,7 @@ def _reduction(node: Node, data: Operand, axes: Operand) -> _Reduction:
     return _Reduction(graph.expr(rows), [1], False, flags, extents[1], shape)
 
 
-def _without_reduced(node: Node, data: Operand, flags: list[Expr], listed: int) -> list[Expr]:
+def _without_reduced(node: Node, data: Input, flags: list[Expr], listed: int) -> list[Expr]:
     """The result's shape for run-time axes. They may repeat, so the declared rank is used."""
     rank = len(node.output.tensor.shape)
     is_unranked = rank == 0 and listed < data.rank
@@ -89,7 +89,7 @@ def _without_reduced(node: Node, data: Operand, flags: list[Expr], listed: int) 
 
 
 @register_operator(*_REDUCERS)
-def reducer(node: Node, data: Operand, axes: Operand) -> Value:
+def reducer(node: Node, data: Input, axes: Input) -> Value:
     graph, opcode = node.graph, node.operator.opcode
     data.expect("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
     plan = _reduction(node, data, axes)
@@ -112,7 +112,7 @@ def reducer(node: Node, data: Operand, axes: Operand) -> Value:
     return result
 
 
-def _quantized_sum(node: Node, data: Operand, plan: _Reduction, sums: Value) -> Value:
+def _quantized_sum(node: Node, data: Input, plan: _Reduction, sums: Value) -> Value:
     ratio, store = data.scale / node.output.scale, quantization.store(node)
     offset = np.float32(-data.zero_point) * ratio
 
@@ -123,7 +123,7 @@ def _quantized_sum(node: Node, data: Operand, plan: _Reduction, sums: Value) -> 
     return arrays.elementwise(node.graph, element, sums)
 
 
-def _quantized_mean(node: Node, data: Operand, plan: _Reduction, sums: Value) -> Value:
+def _quantized_mean(node: Node, data: Input, plan: _Reduction, sums: Value) -> Value:
     graph, output, store = node.graph, node.output, quantization.store(node)
     count = divisor(plan.count)
 
@@ -164,7 +164,7 @@ def _quantized_mean(node: Node, data: Operand, plan: _Reduction, sums: Value) ->
     return graph.generate(plan.shape, element, sums)
 
 
-def _quantized_product(node: Node, data: Operand, plan: _Reduction) -> Value:
+def _quantized_product(node: Node, data: Input, plan: _Reduction) -> Value:
     graph, output = node.graph, node.output
     view = graph.shape(plan.data)
     order = [axis for axis in range(len(view)) if axis not in plan.axes] + plan.axes
@@ -180,7 +180,7 @@ def _quantized_product(node: Node, data: Operand, plan: _Reduction) -> Value:
 
 
 @register_operator("ARG_MAX", "ARG_MIN")
-def arg_extreme(node: Node, data: Operand, axis: Operand) -> Value:
+def arg_extreme(node: Node, data: Input, axis: Input) -> Value:
     graph = node.graph
     data.expect("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
     node.output.expect("int32", "int64")
@@ -194,7 +194,7 @@ def arg_extreme(node: Node, data: Operand, axis: Operand) -> Value:
 
 
 @register_operator("CUMSUM")
-def cumsum(node: Node, data: Operand, axis: Operand) -> Value:
+def cumsum(node: Node, data: Input, axis: Input) -> Value:
     data.expect("float32", "int32", "int64")
     _, merged = arrays.around_axis(node.graph, data.shape, axis.integer())
     exclusive, reverse = node.options["exclusive"], node.options["reverse"]
@@ -202,7 +202,7 @@ def cumsum(node: Node, data: Operand, axis: Operand) -> Value:
 
 
 @register_operator("TOPK_V2")
-def topk_v2(node: Node, data: Operand, k: Operand) -> list[Value]:
+def topk_v2(node: Node, data: Input, k: Input) -> list[Value]:
     graph, count = node.graph, k.integer()
     data.expect("float32", "int8", "uint8", "int16", "int32", "int64")
     shape = graph.settle([*data.shape[:-1], count], (count <= data.shape[-1], "k is too large"))

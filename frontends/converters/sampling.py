@@ -13,7 +13,7 @@ from relay_sparse.ops import reduce
 
 from .. import arrays
 from ..graph import Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..table import register_operator
 
 _SMALLEST_RADIUS_INPUT = 1e-7
@@ -42,7 +42,7 @@ def _unit(word: Expr) -> Expr:
 
 
 @register_operator("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
-def random(node: Node, shape: Operand) -> Value:
+def random(node: Node, shape: Input) -> Value:
     extents = node.graph.settle(shape.integers())
 
     def element(index: list[Expr], words: te.Tensor) -> Expr:
@@ -59,7 +59,7 @@ def random(node: Node, shape: Operand) -> Value:
 
 
 @register_operator("MULTINOMIAL")
-def multinomial(node: Node, logits: Operand, samples: Operand) -> Value:
+def multinomial(node: Node, logits: Input, samples: Input) -> Value:
     graph = node.graph
     logits.expect("float32")
     node.output.expect("int32", "int64")

@@ -8,7 +8,7 @@ from relay_sparse.kernels.scalars import Expr, as_index, ceil_div
 
 from .. import arrays
 from ..graph import Graph, Rule, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import (
     all_of,
     any_of,
@@ -23,7 +23,7 @@ from ..table import register_operator
 
 
 @register_operator("SLICE")
-def slice_(node: Node, data: Operand, begin: Operand, size: Operand) -> Value:
+def slice_(node: Node, data: Input, begin: Input, size: Input) -> Value:
     starts = begin.integers()
     axes = list(zip(data.shape, starts, size.integers(), strict=True))
     inside = (
@@ -37,9 +37,7 @@ def slice_(node: Node, data: Operand, begin: Operand, size: Operand) -> Value:
 
 
 @register_operator("STRIDED_SLICE")
-def strided_slice(
-    node: Node, data: Operand, begin: Operand, end: Operand, strides: Operand
-) -> Value:
+def strided_slice(node: Node, data: Input, begin: Input, end: Input, strides: Input) -> Value:
     entries = list(zip(begin.integers(), end.integers(), strides.integers(), strict=True))
 
     def flagged(mask: str, position: int) -> bool:
@@ -94,7 +92,7 @@ def _wrap(position: Expr, extent: Expr) -> Expr:
     return select(position < 0, position + extent, position)
 
 
-def _pieces(graph: Graph, data: Operand, axis: Expr, sizes: list[Expr]) -> list[Value]:
+def _pieces(graph: Graph, data: Input, axis: Expr, sizes: list[Expr]) -> list[Value]:
     pieces, start = [], 0
     for size in sizes:
         shape = [select(axis == i, size, extent) for i, extent in enumerate(data.shape)]
@@ -104,12 +102,12 @@ def _pieces(graph: Graph, data: Operand, axis: Expr, sizes: list[Expr]) -> list[
     return pieces
 
 
-def _extent_along(data: Operand, axis: Expr) -> Expr:
+def _extent_along(data: Input, axis: Expr) -> Expr:
     return sum(select(axis == i, extent, 0) for i, extent in enumerate(data.shape))
 
 
 @register_operator("SPLIT")
-def split(node: Node, axis: Operand, data: Operand) -> list[Value]:
+def split(node: Node, axis: Input, data: Input) -> list[Value]:
     graph = node.graph
     (along,) = graph.axes([axis.integer()], data.rank)
     count, extent = len(node.outputs), _extent_along(data, along)
@@ -118,7 +116,7 @@ def split(node: Node, axis: Operand, data: Operand) -> list[Value]:
 
 
 @register_operator("SPLIT_V")
-def split_v(node: Node, data: Operand, size_splits: Operand, axis: Operand) -> list[Value]:
+def split_v(node: Node, data: Input, size_splits: Input, axis: Input) -> list[Value]:
     graph = node.graph
     (along,) = graph.axes([axis.integer()], data.rank)
     extent, given = _extent_along(data, along), size_splits.integers()
@@ -130,7 +128,7 @@ def split_v(node: Node, data: Operand, size_splits: Operand, axis: Operand) -> l
 
 
 @register_operator("UNPACK")
-def unpack(node: Node, data: Operand) -> list[Value]:
+def unpack(node: Node, data: Input) -> list[Value]:
     graph, count = node.graph, len(node.outputs)
     axis = normalized_axis(node.options["axis"], data.rank)
     before, after = data.shape[:axis], data.shape[axis + 1 :]
@@ -147,7 +145,7 @@ def unpack(node: Node, data: Operand) -> list[Value]:
 
 
 @register_operator("REVERSE_V2")
-def reverse_v2(node: Node, data: Operand, axes: Operand) -> Value:
+def reverse_v2(node: Node, data: Input, axes: Input) -> Value:
     counted, shape = node.graph.axes(axes.integers(), data.rank), data.shape
 
     def source(index: list[Expr]) -> list[Expr]:
@@ -160,7 +158,7 @@ def reverse_v2(node: Node, data: Operand, axes: Operand) -> Value:
 
 
 @register_operator("REVERSE_SEQUENCE")
-def reverse_sequence(node: Node, data: Operand, lengths: Operand) -> Value:
+def reverse_sequence(node: Node, data: Input, lengths: Input) -> Value:
     graph = node.graph
     time, batch = (normalized_axis(node.options[o], data.rank) for o in ("seq_dim", "batch_dim"))
     require(time != batch, "the sequence and batch axes are the same")
@@ -179,7 +177,7 @@ def reverse_sequence(node: Node, data: Operand, lengths: Operand) -> Value:
 
 
 @register_operator("TILE")
-def tile(node: Node, data: Operand, multiples: Operand) -> Value:
+def tile(node: Node, data: Input, multiples: Input) -> Value:
     counts = zip(data.shape, multiples.integers(), strict=True)
     shape = node.graph.settle([extent * count for extent, count in counts])
 
@@ -190,7 +188,7 @@ def tile(node: Node, data: Operand, multiples: Operand) -> Value:
 
 
 @register_operator("BROADCAST_TO")
-def broadcast_to(node: Node, data: Operand, shape: Operand) -> Value:
+def broadcast_to(node: Node, data: Input, shape: Input) -> Value:
     wanted = shape.integers()
     require(len(wanted) >= data.rank, "the shape has a lower rank than the input")
     pairs = zip(reversed(data.shape), reversed(wanted), strict=False)
@@ -202,7 +200,7 @@ def broadcast_to(node: Node, data: Operand, shape: Operand) -> Value:
 
 
 @register_operator("DYNAMIC_UPDATE_SLICE")
-def dynamic_update_slice(node: Node, data: Operand, update: Operand, begin: Operand) -> Value:
+def dynamic_update_slice(node: Node, data: Input, update: Input, begin: Input) -> Value:
     graph = node.graph
     slack = [whole - n for whole, n in zip(data.shape, update.shape, strict=True)]
     shape = graph.settle(data.shape, (all_of(*(n >= 0 for n in slack)), "the update is too large"))
@@ -219,7 +217,7 @@ def dynamic_update_slice(node: Node, data: Operand, update: Operand, begin: Oper
 
 
 @register_operator("DILATE")
-def dilate(node: Node, data: Operand, dilations: Operand, fill: Operand) -> Value:
+def dilate(node: Node, data: Input, dilations: Input, fill: Input) -> Value:
     graph, steps = node.graph, dilations.integers()
     shape = graph.settle(
         [maximum((n - 1) * step + 1, 0) for n, step in zip(data.shape, steps, strict=True)],

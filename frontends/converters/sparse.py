@@ -17,7 +17,7 @@ from relay_sparse.ops.sparse_to_dense import sparse_to_dense as dense_from_entri
 
 from .. import arrays
 from ..graph import Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import is_static, require, support
 from ..table import register_operator
 from .casts import is_nonzero
@@ -34,7 +34,7 @@ _NORM_POWERS = {CombinerType.SUM: 0, CombinerType.MEAN: 1, CombinerType.SQRTN: 2
 
 @register_operator("SPARSE_TO_DENSE")
 def sparse_to_dense(
-    node: Node, indices: Operand, output_shape: Operand, values: Operand, default: Operand
+    node: Node, indices: Input, output_shape: Input, values: Input, default: Input
 ) -> Value:
     graph = node.graph
     entries = values.expr
@@ -52,7 +52,7 @@ def sparse_to_dense(
 
 
 @register_operator("SCATTER_ND")
-def scatter_nd(node: Node, indices: Operand, updates: Operand, shape: Operand) -> Value:
+def scatter_nd(node: Node, indices: Input, updates: Input, shape: Input) -> Value:
     graph = node.graph
     indices.expect("int32", "int64")
     support(updates.dtype != "complex64", "complex arithmetic")
@@ -67,7 +67,7 @@ def scatter_nd(node: Node, indices: Operand, updates: Operand, shape: Operand) -
     )
 
 
-def _segments(node: Node, data: Operand, ids: Operand, count: Expr, opcode: str) -> Value:
+def _segments(node: Node, data: Input, ids: Input, count: Expr, opcode: str) -> Value:
     graph = node.graph
     data.expect("float32", "int32", "int64")
     ids.expect("int32", "int64")
@@ -85,12 +85,12 @@ def _segments(node: Node, data: Operand, ids: Operand, count: Expr, opcode: str)
 
 
 @register_operator(*_SEGMENT_REDUCERS)
-def unsorted_segment(node: Node, data: Operand, ids: Operand, count: Operand) -> Value:
+def unsorted_segment(node: Node, data: Input, ids: Input, count: Input) -> Value:
     return _segments(node, data, ids, count.integer(), node.operator.opcode)
 
 
 @register_operator("SEGMENT_SUM")
-def segment_sum(node: Node, data: Operand, ids: Operand) -> Value:
+def segment_sum(node: Node, data: Input, ids: Input) -> Value:
     ids.expect_rank(1)
     if ids.is_constant:
         steps = np.diff(ids.value, prepend=-1)
@@ -107,11 +107,11 @@ def segment_sum(node: Node, data: Operand, ids: Operand) -> Value:
 @register_operator("EMBEDDING_LOOKUP_SPARSE")
 def embedding_lookup_sparse(
     node: Node,
-    ids: Operand,
-    indices: Operand,
-    dense_shape: Operand,
-    weights: Operand,
-    table: Operand,
+    ids: Input,
+    indices: Input,
+    dense_shape: Input,
+    weights: Input,
+    table: Input,
 ) -> Value:
     graph, bags = node.graph, dense_shape.integers()
     ids.expect_rank(1)
@@ -130,7 +130,7 @@ def embedding_lookup_sparse(
 
 
 @register_operator("WHERE")
-def where(node: Node, condition: Operand) -> Value:
+def where(node: Node, condition: Input) -> Value:
     graph = node.graph
     require(condition.rank > 0, "the condition is a scalar")
     mask = graph.expr(arrays.elementwise(graph, is_nonzero, condition.expr))
@@ -140,7 +140,7 @@ def where(node: Node, condition: Operand) -> Value:
 
 
 @register_operator("UNIQUE")
-def unique(node: Node, data: Operand) -> list[Value]:
+def unique(node: Node, data: Input) -> list[Value]:
     graph = node.graph
     data.expect("float32", "int8", "uint8", "int16", "int32", "int64")
     data.expect_rank(1)

@@ -12,7 +12,7 @@ from relay_sparse.kernels.scalars import Expr, as_index, product
 
 from .. import arrays
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import all_of, is_static, require, support
 from ..table import register_operator
 
@@ -44,13 +44,13 @@ _PARTS = {"REAL": real_part, "IMAG": imaginary_part, "COMPLEX_ABS": _magnitude}
 
 
 @register_operator(*_PARTS)
-def complex_part(node: Node, data: Operand) -> Value:
+def complex_part(node: Node, data: Input) -> Value:
     data.expect("complex64")
     return arrays.elementwise(node.graph, _PARTS[node.operator.opcode], data.expr)
 
 
 @register_operator("RFFT2D")
-def rfft2d(node: Node, data: Operand, fft_length: Operand) -> Value:
+def rfft2d(node: Node, data: Input, fft_length: Input) -> Value:
     graph = node.graph
     data.expect("float32")
     *batch, height, width = data.shape

@@ -13,7 +13,7 @@ from relay_sparse.kernels.scalars import Expr, as_index, dtype_of, item_bytes
 
 from .. import arrays
 from ..graph import Graph, Value
-from ..node import Node, Operand
+from ..node import Input, Node
 from ..symbolic import all_of, clamp, maximum, require, select, support
 from ..table import register_operator
 
@@ -48,12 +48,12 @@ _WINDOW_FUNCTIONS = {
 }
 
 
-def _expect_plain(data: Operand) -> None:
+def _expect_plain(data: Input) -> None:
     support(not data.is_quantized and data.dtype != "complex64", "quantised or complex values here")
 
 
 @register_operator(*_FORMS)
-def binary(node: Node, a: Operand, b: Operand) -> Value:
+def binary(node: Node, a: Input, b: Input) -> Value:
     _expect_plain(a)
     require(a.dtype == b.dtype, f"the operands are {a.dtype} and {b.dtype}")
     return arrays.elementwise(node.graph, _FORMS[node.operator.opcode], a.expr, b.expr)
@@ -74,7 +74,7 @@ def _combiner(node: Node, option: str) -> Combine:
 
 
 def _padded(
-    graph: Graph, data: Operand, fill: Operand, widths: Sequence[tuple[int, int, int]]
+    graph: Graph, data: Input, fill: Input, widths: Sequence[tuple[int, int, int]]
 ) -> Value:
     """`widths` has (before, after, step) for each axis; a negative width crops."""
     require(all(step > 0 for *_, step in widths), "an interior padding is negative")
@@ -88,13 +88,13 @@ def _padded(
 
 
 @register_operator("STABLEHLO_PAD")
-def pad(node: Node, data: Operand, fill: Operand) -> Value:
+def pad(node: Node, data: Input, fill: Input) -> Value:
     widths = _listed(node, "edge_padding_low", "edge_padding_high", "interior_padding")
     return _padded(node.graph, data, fill, [(a, b, n + 1) for a, b, n in zip(*widths, strict=True)])
 
 
 def _reduce_windows(
-    graph: Graph, data: Value, initial: Operand, combine: Combine, *geometry: Sequence[Expr]
+    graph: Graph, data: Value, initial: Input, combine: Combine, *geometry: Sequence[Expr]
 ) -> Value:
     """`geometry` is the window's sizes, strides and dilations."""
     axes = list(zip(*geometry, strict=True))
@@ -113,7 +113,7 @@ def _reduce_windows(
 
 @register_operator("REDUCE_WINDOW")
 def reduce_window(
-    node: Node, data: Operand, initial: Operand, sizes: Operand, strides: Operand, gaps: Operand
+    node: Node, data: Input, initial: Input, sizes: Input, strides: Input, gaps: Input
 ) -> Value:
     _expect_plain(data)
     combine = _FORMS[_WINDOW_FUNCTIONS[node.options["reduce_function"]]]
@@ -122,7 +122,7 @@ def reduce_window(
 
 
 @register_operator("STABLEHLO_REDUCE_WINDOW")
-def padded_reduce_window(node: Node, data: Operand, initial: Operand) -> Value:
+def padded_reduce_window(node: Node, data: Input, initial: Input) -> Value:
     _expect_plain(data)
     names = "base_dilations", "window_dimensions", "window_strides", "window_dilations"
     steps, *geometry = (values or [1] * data.rank for values in _listed(node, *names))
@@ -136,7 +136,7 @@ def padded_reduce_window(node: Node, data: Operand, initial: Operand) -> Value:
 class _Windows:
     """How a gather's result, or a scatter's updates, maps to windows of the data."""
 
-    def __init__(self, node: Node, data: Operand, indices: Operand, *options: str) -> None:
+    def __init__(self, node: Node, data: Input, indices: Input, *options: str) -> None:
         indices.expect("int32", "int64")
         self.window_axes, dropped, self.indexed = _listed(node, *options)
         self.kept = [axis for axis in range(data.rank) if axis not in dropped]
@@ -176,7 +176,7 @@ class _Windows:
 
 
 @register_operator("STABLEHLO_GATHER")
-def gather(node: Node, data: Operand, indices: Operand) -> Value:
+def gather(node: Node, data: Input, indices: Input) -> Value:
     """Start indices are clamped so that each slice is inside the data, as StableHLO says."""
     windows = _Windows(
         node, data, indices, "offset_dims", "collapsed_slice_dims", "start_index_map"
@@ -196,7 +196,7 @@ def gather(node: Node, data: Operand, indices: Operand) -> Value:
 
 
 @register_operator("STABLEHLO_SCATTER")
-def scatter_windows(node: Node, data: Operand, indices: Operand, updates: Operand) -> Value:
+def scatter_windows(node: Node, data: Input, indices: Input, updates: Input) -> Value:
     """An update outside the data is skipped, as StableHLO says."""
     graph = node.graph
     _expect_plain(data)

@@ -7,17 +7,17 @@ from tvm import relax
 
 from .. import arrays
 from ..graph import State, Value
-from ..node import Handle, Node, Operand
+from ..node import Handle, Input, Node
 from ..symbolic import require, support
 from ..table import register_operator
 
 
-def _key(handle: Operand) -> tuple[str, str]:
+def _key(handle: Input) -> tuple[str, str]:
     require(isinstance(handle.value, Handle), f"{handle.tensor} is not a variable")
     return handle.value.container, handle.value.name
 
 
-def _variable(node: Node, handle: Operand, shape: list[int], dtype: str) -> State:
+def _variable(node: Node, handle: Input, shape: list[int], dtype: str) -> State:
     return node.graph.state(_key(handle), handle.value.name, handle.value.tensor, shape, dtype, 0)
 
 
@@ -29,13 +29,13 @@ def var_handle(node: Node) -> Value:
 
 
 @register_operator("READ_VARIABLE")
-def read_variable(node: Node, handle: Operand) -> Value:
+def read_variable(node: Node, handle: Input) -> Value:
     output = node.output
     return _variable(node, handle, list(output.tensor.shape), output.dtype).latest
 
 
 @register_operator("ASSIGN_VARIABLE")
-def assign_variable(node: Node, handle: Operand, value: Operand) -> list[Value]:
+def assign_variable(node: Node, handle: Input, value: Input) -> list[Value]:
     graph = node.graph
     state = _variable(node, handle, value.shape, value.dtype)
     shape = graph.shape(state.parameter)

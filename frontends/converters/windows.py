@@ -14,7 +14,7 @@ from ..symbolic import is_static, maximum, require, support
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     size: Sequence[int]
     strides: Sequence[int]
     dilation: Sequence[int]
@@ -33,7 +33,7 @@ class Window:
         ]
 
 
-def sliding_window(options: Options, image: Sequence[Expr], size: Sequence[Expr]) -> Window:
+def sliding_window(options: Options, image: Sequence[Expr], size: Sequence[Expr]) -> SlidingWindow:
     support(is_static(*size), "a filter of open size")
     names = "dhw"[-len(size) :]
     strides = [options[f"stride_{name}"] for name in names]
@@ -52,4 +52,4 @@ def sliding_window(options: Options, image: Sequence[Expr], size: Sequence[Expr]
         elif stride > 1:
             total = maximum((ceil_div(extent, stride) - 1) * stride + span - extent, 0)
         widths.append((total // 2, total - total // 2))
-    return Window(size, strides, dilation, widths)
+    return SlidingWindow(size, strides, dilation, widths)
