@@ -38,7 +38,7 @@ fuzz: .venv/.installed-test
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu-bundle: .venv/.installed-check
+gpu-bundle: .venv/.installed-test
 	$(BIN)/python -m models.fetch --no-convert
 	$(BIN)/python -m benchmarks.gpu.bundle $(ARGS)
 

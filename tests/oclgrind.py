@@ -35,6 +35,8 @@ PREAMBLE = "#define atan2f atan2\n#define fmodf fmod\n" + "".join(
     f"#define {vector}(...) ({vector})(__VA_ARGS__)\n"
     for vector in ("float2", "float4", "int4", "uint4", "double2", "long2", "ulong2")
 )
+# OpenCL's own `select` refuses the int that arithmetic on narrow integers gives.
+PREAMBLE += "#define select(no, yes, condition) ((condition) ? (yes) : (no))\n"
 # CUDA's barrier orders a block's accesses to global memory too.
 PREAMBLE += "#define barrier(fence) barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)\n"
 # Oclgrind cannot compute in float16. Kernels get float32 copies, and round where they convert.

@@ -30,7 +30,18 @@ def of_case(path: Path) -> list[Call]:
             [file[f"{prefix}{i}"] for i in range(len(file)) if f"{prefix}{i}" in file]
             for prefix in ("in", "out")
         )
-    return [Call(inputs, outputs, [TOLERANCE * (out.dtype.kind in "fc") for out in outputs])]
+    return [Call(inputs, outputs, _allowances(outputs))]
+
+
+def of_scenario(case) -> list[Call]:
+    """Two calls of one of the tests' models, from LiteRT."""
+    interpreter = case.interpreter()
+    answers = [interpreter(*case.arrays) for _ in range(2)]
+    return [Call(case.arrays, outputs, _allowances(outputs)) for outputs in answers]
+
+
+def _allowances(outputs: list[np.ndarray]) -> list[float]:
+    return [TOLERANCE * (output.dtype.kind in "fc") for output in outputs]
 
 
 def of_model(path: Path, specs: list[TensorSpec]) -> list[Call]:

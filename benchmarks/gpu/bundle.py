@@ -20,13 +20,17 @@ import typing_extensions
 import relay_sparse as relay
 from models import fetch
 from relay_sparse.backends.targets import resolve_target
+from tests.gpu import samples
 
-from . import answers, cubins
+from . import answers
 from .workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 MOST_BYTES = 50_000_000
 _MODELS = ["pose_detection", "face_detection_full_range_sparse", "face_detection_short_range"]
+_CPU_MODELS = ["pose_detection", "face_detection_short_range", "mobilenet_v2_quantized_1x3x224x224"]
+_PLANNED_THREADS = 16
+_CASES = [*samples.HAZARDS, "branches", "loops", "variables"]
 _CUDA_RUNTIME = "lib64/libcudart.so.13"
 _CONTENTS = "contents.json"
 
@@ -59,9 +63,6 @@ def export(library, folder: Path, name: str) -> None:
     library.export_library(path)
     path.with_suffix(".so.gz").write_bytes(gzip.compress(path.read_bytes(), compresslevel=3))
     path.unlink()
-    with library.target:
-        for source in cubins.sources(library.runtime_module):
-            cubins.cubin(source, folder / "cubins")
 
 
 def add_workload(workload, folder: Path, name: str, target) -> dict:
@@ -76,14 +77,39 @@ def add_workload(workload, folder: Path, name: str, target) -> dict:
     return {"workload": workload.name, "timed": True}
 
 
-def add_file(path: Path, folder: Path, name: str, target) -> dict:
+def add_file(path: Path, folder: Path, name: str, target, threads: int | None = None) -> dict:
     is_case = path.with_suffix(".npz").is_file()
     calls = answers.of_case(path) if is_case else []
     shapes = {i: array.shape for call in calls for i, array in enumerate(call.inputs)}
     mod, params = relay.frontend.from_tflite(path, shape_dict=shapes or None)
-    library = relay.build(mod, target, params=params)
-    export(library, folder, name)
+    library = relay.build(mod, target, params=params, threads=threads)
     calls = calls or answers.of_model(path, library.manifest.inputs)
+    return add_calls(library, calls, folder, name) | {
+        "relative": answers.TOLERANCE * is_case,
+        "timed": not is_case,
+    }
+
+
+def add_case(folder: Path, name: str, target) -> dict:
+    case = samples.make(name)
+    mod, params = relay.frontend.from_tflite(case.build(), case.open_shapes)
+    library = relay.build(mod, target, params=params)
+    item = add_calls(library, answers.of_scenario(case), folder, name)
+    return item | {"relative": answers.TOLERANCE, "timed": False}
+
+
+def add_cpu_model(path: Path, cpu: str, folder: Path, name: str, _target) -> dict:
+    return add_file(path, folder, name, cpu, _PLANNED_THREADS) | {"on_cpu": True}
+
+
+def add_open_sum(folder: Path, name: str, target) -> dict:
+    x = relay.var("x", shape=(None,))
+    export(relay.build(relay.Function([x], relay.add(x, x)), target), folder, name)
+    return {"fills_memory": True, "timed": False}
+
+
+def add_calls(library, calls: list[answers.Call], folder: Path, name: str) -> dict:
+    export(library, folder, name)
     arrays = {
         f"{number}/{kind}{i}": array
         for number, call in enumerate(calls)
@@ -91,8 +117,7 @@ def add_file(path: Path, folder: Path, name: str, target) -> dict:
         for i, array in enumerate(group)
     }
     np.savez_compressed(folder / "items" / f"{name}.npz", **arrays)
-    allowed = [call.allowed for call in calls]
-    return {"allowed": allowed, "relative": answers.TOLERANCE * is_case, "timed": not is_case}
+    return {"allowed": [call.allowed for call in calls]}
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -100,6 +125,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("files", nargs="*", type=Path, help="more .tflite files, or folders")
     parser.add_argument("--output", type=Path, default=Path("build/gpu-bundle"))
     parser.add_argument("--target", default="cuda -arch=sm_90")
+    parser.add_argument("--cpu", default="llvm -mcpu=x86-64-v3", help="the CPU models' target")
     parser.add_argument("--python", help="the other machine's version, if it differs, as 3.12")
     parser.add_argument("--only", nargs="+", default=["*"], help="globs for the names to keep")
     options = parser.parse_args(arguments)
@@ -116,15 +142,20 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     folder, target = options.output, resolve_target(options.target)
-    files = [fetch.DOWNLOADS / f"{name}.tflite" for name in _MODELS]
+    files = [fetch.path_of(name) for name in _MODELS]
     for path in options.files:
         files += sorted(path.glob("*.tflite")) if path.is_dir() else [path]
     adders = {name: functools.partial(add_workload, each) for name, each in WORKLOADS.items()}
     adders |= {path.stem: functools.partial(add_file, path) for path in files}
+    adders |= dict.fromkeys(_CASES, add_case)
+    adders |= {"growing_inputs": add_open_sum} if target.kind.name == "cuda" else {}
+    adders |= {
+        f"cpu_{name}": functools.partial(add_cpu_model, fetch.path_of(name), options.cpu)
+        for name in _CPU_MODELS
+    }
 
     shutil.rmtree(folder, ignore_errors=True)
-    for part in ("items", "cubins"):
-        (folder / part).mkdir(parents=True)
+    (folder / "items").mkdir(parents=True)
     contents = {"device_type": target.get_target_device_type(), "items": {}}
     (folder / _CONTENTS).write_text(json.dumps(contents))
     copy_runtime(folder, options.python)

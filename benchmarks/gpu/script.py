@@ -1,11 +1,13 @@
 """Checks every library of this bundle, then times it beside PyTorch and cuSPARSE if installed."""
 
 import argparse
+import contextlib
 import fnmatch
 import gzip
 import importlib
 import importlib.util
 import json
+import os
 import tempfile
 import traceback
 import warnings
@@ -17,7 +19,8 @@ import tvm
 import relay_sparse as relay
 from relay_sparse.runtime.cuda import load_cuda_runtime
 
-from . import cubins, timing
+from . import checks, timing
+from .checks import assert_close, run
 from .workloads import WORKLOADS
 
 OURS = "relay-sparse"
@@ -26,38 +29,10 @@ _RUNS = 3
 _COPY_BYTES = 1 << 29
 
 
-def assert_close(actual, expected, allowed, relative=0.0):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
-        f"got {actual.dtype}{list(actual.shape)}, expected {expected.dtype}{list(expected.shape)}"
-    )
-    if np.array_equal(actual, expected):
-        return
-    if allowed == 0:
-        np.testing.assert_array_equal(actual, expected)
-    wide = np.result_type(expected, np.float64)
-    np.testing.assert_allclose(actual.astype(wide), expected.astype(wide), relative, allowed)
-
-
 def load(path):
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
         Path(file.name).write_bytes(gzip.decompress(path.read_bytes()))
         return relay.load_module(file.name)
-
-
-def run(executor, inputs):
-    for slot, array in enumerate(inputs):
-        executor.set_input(slot, array)
-    return [tensor.numpy() for tensor in executor.run()]
-
-
-def check_file(executor, item, path):
-    """A model's recorded calls, in order, as its state may carry from one to the next."""
-    with np.load(path) as arrays:
-        for number, allowances in enumerate(item["allowed"]):
-            inputs = [arrays[f"{number}/in{i}"] for i in range(len(executor.slots))]
-            outputs = run(executor, inputs)
-            for i, (actual, allowed) in enumerate(zip(outputs, allowances, strict=True)):
-                assert_close(actual, arrays[f"{number}/out{i}"], allowed, item["relative"])
 
 
 def check_workload(executor, workload, with_peers):
@@ -67,9 +42,12 @@ def check_workload(executor, workload, with_peers):
     is_rounded = workload.name.startswith(("sum", "csrmm", "sparse_dense"))
     allowed = 1e-5 * np.abs(expected).max() if is_rounded else 0
     bound = len(inputs) - len(executor.slots)
-    if hasattr(workload, "with_bad_index") and not bound:
-        np.testing.assert_raises(IndexError, run, executor, workload.with_bad_index(*inputs))
-    assert_close(run(executor, inputs[bound:])[0], expected, allowed)
+    for stream in (checks.new_stream(executor.device), contextlib.nullcontext()):
+        with stream:
+            if hasattr(workload, "with_bad_index") and not bound:
+                bad = workload.with_bad_index(*inputs)
+                np.testing.assert_raises(IndexError, run, executor, bad)
+            assert_close(run(executor, inputs[bound:])[0], expected, allowed)
     for _ in range(_RUNS - 1):
         assert_close(executor.run()[0].numpy(), expected, allowed)
     peers = {}
@@ -111,6 +89,42 @@ def measure(executor, peers, workload, bandwidth, profile):
     return result | {"summary": "; ".join(notes)}
 
 
+def measure_scaling(library, inputs):
+    """A CPU model on 1, 2, 4... threads, and on every core."""
+    cores, seconds = len(os.sched_getaffinity(0)), {}
+    for threads in sorted({cores, *(1 << n for n in range(cores.bit_length()))}):
+        executor = library.instantiate(tvm.cpu(), threads)
+        run(executor, inputs)
+        seconds |= timing.median_seconds({threads: executor.run}, lambda: None)
+    notes = [
+        f"{n}: {1e3 * value:.2f} ms, {seconds[1] / value:.1f}x" for n, value in seconds.items()
+    ]
+    return {
+        "microseconds_by_threads": {n: 1e6 * value for n, value in seconds.items()},
+        "summary": "by threads, " + "; ".join(notes),
+    }
+
+
+def run_item(stem, item, device, bandwidth, options):
+    """Check one library, and give its figures."""
+    library, answers = load(Path(f"{stem}.so.gz")), Path(f"{stem}.npz")
+    device = tvm.cpu() if item.get("on_cpu") else device
+    executor, workload, peers = library.instantiate(device), WORKLOADS.get(item.get("workload")), {}
+    if workload is not None:
+        peers = check_workload(executor, workload, device != tvm.cpu() and not options.check_only)
+    elif item.get("fills_memory"):
+        checks.growing_inputs(executor)
+    else:
+        checks.recorded_calls(executor, item, answers)
+        checks.concurrent_calls(library, device, item, answers)
+    if options.check_only or not item["timed"]:
+        return {}
+    if item.get("on_cpu"):
+        slots = range(len(executor.slots))
+        return measure_scaling(library, [executor.get_input(slot).numpy() for slot in slots])
+    return measure(executor, peers, workload, bandwidth, options.profile)
+
+
 def main(folder: Path) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="globs for the names")
@@ -123,6 +137,8 @@ def main(folder: Path) -> int:
         name: item
         for name, item in contents["items"].items()
         if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns)
+        # The sanitizer counts an allocation that fails as an error.
+        and not (options.check_only and item.get("fills_memory"))
     }
     if not items:
         parser.error("nothing in this bundle matches")
@@ -131,24 +147,18 @@ def main(folder: Path) -> int:
     if not device.exist:
         parser.error("this bundle is for a CUDA GPU, and this machine has none, or no driver")
     on_gpu = device != tvm.cpu()
-    cubins.load_from(folder / "cubins")
     warnings.simplefilter("ignore", UserWarning)  # PyTorch calls its CSR tensors a beta.
 
     results = {"device": str(device.device_name) if on_gpu else "CPU", "items": {}}
+    bandwidth = None
     if not options.check_only:
         results["copy_bytes_per_second"] = bandwidth = copy_bandwidth(device)
         print(f"{results['device']}: a copy moves {bandwidth / 1e9:.0f} GB/s", flush=True)
     failures = 0
     for name, item in items.items():
         try:
-            executor = load(folder / "items" / f"{name}.so.gz").instantiate(device)
-            workload, peers, result = WORKLOADS.get(item.get("workload")), {}, {}
-            if workload is None:
-                check_file(executor, item, folder / "items" / f"{name}.npz")
-            else:
-                peers = check_workload(executor, workload, on_gpu and not options.check_only)
-            if item["timed"] and not options.check_only:
-                result = measure(executor, peers, workload, bandwidth, options.profile)
+            result = run_item(folder / "items" / name, item, device, bandwidth, options)
+            if "summary" in result:
                 print(f"pass  {name}  {result['summary']}", flush=True)
         except Exception as error:
             failures += 1

@@ -3,22 +3,21 @@
 import pytest
 
 import relay_sparse as relay
-from tests.conformance.scenarios import SCENARIOS, make
-from tests.gpu.support import CUDA, compile_kernels, needs_nvcc
+from tests.conformance.scenarios import SCENARIOS
+from tests.gpu.samples import HAZARDS, make
+from tests.gpu.support import CUDA, assert_matches_litert, compile_kernels, needs_nvcc
 from tests.networks import Network, every_layer
 
-every_scenario = pytest.mark.parametrize("name", SCENARIOS)
 
-
-@every_scenario
+@pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.usefixtures("either_card")
 def test_matches_litert(gpu, name):
-    case = make(name)
-    model = relay.compile(case.build(), gpu, cache=False, shape_dict=case.open_shapes)
-    interpreter = case.interpreter()
-    # State carries to the second run, and on CUDA that run replays the graphs.
-    for _ in range(2 if gpu.kind.name == "cuda" or model.library.manifest.states else 1):
-        case.assert_same(model(*case.arrays).values(), interpreter(*case.arrays))
+    assert_matches_litert(make(name), gpu)
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_hazards_match_litert(gpu, name):
+    assert_matches_litert(make(name), gpu)
 
 
 @pytest.mark.usefixtures("either_card")
@@ -28,7 +27,7 @@ def test_every_kind_of_layer(gpu):
 
 
 @needs_nvcc
-@every_scenario
+@pytest.mark.parametrize("name", [*SCENARIOS, *HAZARDS])
 def test_compiles_to_a_cubin(name):
     case = make(name)
     mod, params = relay.frontend.from_tflite(case.build(), case.open_shapes)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import relay_sparse as relay
 from relay_sparse.backends.gpu import export, machine
 from relay_sparse.backends.targets import resolve_target
 from tests.ops.support import compiled, variable_for
@@ -43,3 +44,10 @@ def sources(module):
 def compiled_for(arrays, body, target, symbolic=False):
     variables = [variable_for(array, f"x{i}", symbolic) for i, array in enumerate(arrays)]
     return compiled(variables, body(*variables), target)
+
+
+def assert_matches_litert(case, target):
+    """State carries to the second run, and on CUDA that run replays the graphs."""
+    model = relay.compile(case.build(), target, cache=False, shape_dict=case.open_shapes)
+    case.compile = lambda: model
+    case.assert_matches(2 if target.kind.name == "cuda" or model.library.manifest.states else 1)

@@ -1,6 +1,7 @@
 """The bundle's script, on a bundle for this CPU."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,11 +13,14 @@ from benchmarks.gpu import bundle
 
 DEMO = Path(__file__).parents[2] / "models/demo.tflite"
 NAMES = ["argmax_10x1027_1", "sparse_to_dense_64x1024_1000", "csrmm_1024x1024x1024_95", "demo"]
+NAMES += ["top_k", "cpu_pose_detection"]
 
 
-def test_the_script_needs_only_numpy_and_finds_a_wrong_answer(tmp_path):
+def test_the_script_needs_only_numpy_and_finds_a_wrong_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(bundle.fetch, "path_of", lambda _name: DEMO)
     folder, site, report = tmp_path / "bundle", tmp_path / "site", tmp_path / "report.json"
-    assert bundle.main([str(DEMO), "--target=llvm", f"--output={folder}", "--only", *NAMES]) == 0
+    options = ["--target=llvm", "--cpu=llvm", f"--output={folder}", "--only", *NAMES]
+    assert bundle.main([str(DEMO), *options]) == 0
     assert not list(folder.rglob("libtvm_compiler*"))
     site.mkdir()
     for path in Path(np.__file__).parents[1].glob("numpy*"):
@@ -27,8 +31,11 @@ def test_the_script_needs_only_numpy_and_finds_a_wrong_answer(tmp_path):
         return subprocess.run(command, env={"PYTHONPATH": site}, capture_output=True, text=True)
 
     result = run("--json", report)
-    assert result.stdout.endswith("4 pass, 0 FAIL\n"), result.stdout + result.stderr
-    assert list(json.loads(report.read_text())["items"]) == NAMES
+    assert result.stdout.endswith("6 pass, 0 FAIL\n"), result.stdout + result.stderr
+    items = json.loads(report.read_text())["items"]
+    assert list(items) == NAMES
+    threads = list(map(int, items["cpu_pose_detection"]["microseconds_by_threads"]))
+    assert (threads[0], threads[-1]) == (1, len(os.sched_getaffinity(0)))
 
     answers = dict(np.load(folder / "items/demo.npz"))
     np.savez(folder / "items/demo.npz", **answers | {"1/out0": answers["1/out0"] + 1})

@@ -11,6 +11,7 @@ from tests import devices
 from tests.backends.cpu.test_layers import choices, geometries
 from tests.conformance.run import check_model
 from tests.gpu import samples
+from tests.gpu.support import assert_matches_litert
 from tests.networks import Network
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +45,11 @@ def test_segments_scatter_and_where(gpu):
     with pytest.raises(IndexError):
         model(case.arrays[0], case.arrays[1] + 1, *case.arrays[2:])
     case.assert_same(model(*case.arrays).values(), case.interpreter()(*case.arrays))
+
+
+@pytest.mark.parametrize("name", ["branches", "loops", "variables"])
+def test_control_flow(gpu, name):
+    assert_matches_litert(samples.make(name), gpu)
 
 
 def test_a_real_pruned_model():

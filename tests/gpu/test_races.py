@@ -9,7 +9,8 @@ import relay_sparse as relay
 from relay_sparse.backends.gpu import machine, offload
 from relay_sparse.kernels.builder import extern
 from tests import devices
-from tests.frontends.support import Case
+from tests.gpu import samples
+from tests.gpu.support import assert_matches_litert
 from tests.oclgrind import KernelFault
 from tests.ops.support import assert_same
 
@@ -93,8 +94,6 @@ def test_cells_and_scratch_of_a_kernel_built_with_no_target(target, shape):
         assert_same(executor.run()[0].numpy(), expected)
 
 
-def test_imported_kernels_with_enough_work_for_a_cpus_threads(gpu):
-    case = Case()
-    case.check("TOPK_V2", case.data((64, 1024)), np.int32(3), out=["float32", "int32"])
-    model = relay.compile(case.build(), gpu, cache=False)
-    case.assert_same(model(*case.arrays).values(), case.interpreter()(*case.arrays))
+@pytest.mark.parametrize("name", ["top_k", "batched_rnn"])
+def test_imported_kernels_with_enough_work_for_a_cpus_threads(gpu, name):
+    assert_matches_litert(samples.make(name), gpu)

@@ -14,7 +14,7 @@ from relay_sparse.kernels.builder import extern
 from relay_sparse.ops import csr
 from tests import devices
 from tests.gpu import samples
-from tests.gpu.support import CUDA, compiled_for
+from tests.gpu.support import CUDA, assert_matches_litert, compiled_for
 from tests.networks import Network
 from tests.ops.support import assert_same, messy_csr, variable_for
 
@@ -46,9 +46,7 @@ def only_portable(monkeypatch):
 
 @pytest.mark.usefixtures("only_portable")
 def test_the_portable_scatters_need_no_other_rule(gpu):
-    case = samples.scattering(20)
-    model = relay.compile(case.build(), gpu, cache=False)
-    case.assert_same(model(*case.arrays).values(), case.interpreter()(*case.arrays))
+    assert_matches_litert(samples.scattering(20), gpu)
 
 
 @pytest.mark.usefixtures("only_portable")

@@ -247,7 +247,7 @@ def _is_independent(statement: Any) -> bool:
 def _is_wide(statement: Any) -> bool:
     return any(
         _is_launch(each) or _is_independent(each) or _spatial_loops(each)
-        for each in find_all(statement, (tirx.For, tirx.AttrStmt))
+        for each in find_all(statement, tirx.Stmt)
     )
 
 

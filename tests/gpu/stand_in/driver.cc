@@ -250,7 +250,10 @@ int cuDeviceGetName(char* name, int, int) { return strcpy(name, "stand-in"), kOk
 int cudaGetDeviceCount(int* count) { return *count = 1, kOk; }
 int cudaGetDevice(int* index) { return *index = 0, kOk; }
 int cudaSetDevice(int) { return kOk; }
-int cudaMemGetInfo(size_t*, size_t*) { return kOk; }
+int cudaMemGetInfo(size_t* free, size_t* total) {
+  LOCK;
+  return *free = (*total = device.capacity) - device.used, kOk;
+}
 int cudaGetLastError() { return kOk; }
 int cudaPeekAtLastError() { return kOk; }
 int cuModuleUnload(void*) { return kOk; }
