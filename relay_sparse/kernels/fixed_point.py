@@ -111,9 +111,12 @@ def sum_of_products(*terms: tuple[Expr, Any]) -> Expr:
 
     A fused multiply-add would land on the other side of a tie in the rounding that follows.
     """
-    products = (
-        x.astype("float32").astype("float64") * tirx.const(float(factor), "float64")
-        for x, factor in terms
-    )
-    first, *others = (product.astype("float32").astype("float64") for product in products)
+
+    def rounded(x: Expr, factor: Any) -> Expr:
+        product = x.astype("float32").astype("float64") * tirx.const(float(factor), "float64")
+        if isinstance(product, tirx.FloatImm):  # TVM does not round a constant that it casts.
+            return tirx.const(float(np.float32(product.value)), "float64")
+        return product.astype("float32").astype("float64")
+
+    first, *others = (rounded(*term) for term in terms)
     return sum(others, first).astype("float32")

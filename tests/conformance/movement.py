@@ -141,3 +141,10 @@ def shapes_from_data(c):
     shape = c.op("PACK", count, 2, 2, 3, axis=0, values_count=4)
     image = c.op("RESHAPE", c.op("ABS", rows), shape)
     c.check("CONV_2D", image, c.random([4, 1, 1, 3]), c.random([4]), stride_h=1, stride_w=1)
+
+
+def rescaled_ties(c):
+    """Some of these round the other way unless each product is rounded to float32 first."""
+    every_value = np.arange(256, dtype=np.uint8)
+    parts = [c.feed(every_value, scale=0.01 * n, zero_point=7 * n) for n in (1, 3, 7, 9, 13)]
+    c.check("CONCATENATION", *parts, axis=0, out=c.quantized("uint8", 0.1, 100))

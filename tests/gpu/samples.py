@@ -64,13 +64,6 @@ def half_floats(case):
         case.check(opcode, x)
 
 
-def rescaled_ties(case):
-    """A fused multiply-add would round some of these the other way."""
-    every_value = np.arange(256, dtype=np.uint8)
-    parts = [case.feed(every_value, scale=0.01 * n, zero_point=7 * n) for n in (1, 3, 7, 9, 13)]
-    case.check("CONCATENATION", *parts, axis=0, out=case.quantized("uint8", 0.1, 100))
-
-
 # Each fills a `Case`. The first five have enough work for a CPU to use its threads.
 HAZARDS = {
     function.__name__: function
@@ -81,7 +74,6 @@ HAZARDS = {
         integer_powers,
         reduce_window,
         half_floats,
-        rescaled_ties,
     )
 }
 
