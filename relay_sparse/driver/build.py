@@ -9,6 +9,7 @@ from tvm import relax
 from tvm.runtime import Tensor
 from tvm.target import Target
 
+from ..backends.gpu.export import export_options
 from ..backends.targets import TargetLike, resolve_target
 from ..ops.expressions import as_module
 from ..passes.pipeline import KernelReport, compile_module
@@ -48,6 +49,7 @@ class BuiltLibrary(Library):
         self, file_name: PathLike, fcompile: Any = None, addons: Any = None, **options: Any
     ) -> None:
         """Write code, weights and names to one file. The options are those of TVM's method."""
+        options = export_options(self.runtime_module, self.target) | options
         write_library(self.runtime_module, file_name, fcompile, addons, **options)
 
     # Relay's factory comes apart into a graph, a library and weights. Here all are one object.
