@@ -1,0 +1,41 @@
+"""String tensors as compiled code sees them: uint8, with one more axis than the model declares.
+
+Each row along that axis holds a string's bytes, then END, then zeros:
+
+    [b"ab", b""]  ->  [[97, 98, 1], [1, 0, 0]]
+
+So the axis may have any length that fits, and strings may contain or end in zero bytes.
+"""
+
+from typing import Any
+
+import numpy as np
+
+STRING = "string"
+STORAGE = "uint8"
+END = b"\x01"
+
+
+def encode(strings: Any) -> np.ndarray:
+    """The rows of an array or nested list of bytes or str. A str becomes UTF-8."""
+    if not isinstance(strings, np.ndarray):
+        strings = np.array(strings, object)
+    if strings.dtype.kind == "S":
+        ended = np.strings.add(strings.ravel(), END)
+    else:
+        ended = np.array([_as_bytes(each) + END for each in strings.ravel().tolist()], "S")
+    return ended.view(STORAGE).reshape(*strings.shape, ended.itemsize)
+
+
+def decode(rows: np.ndarray) -> np.ndarray:
+    """An array of bytes objects."""
+    ended = np.ascontiguousarray(rows).view(f"S{rows.shape[-1]}").ravel().tolist()
+    return np.array([each[:-1] for each in ended], object).reshape(rows.shape[:-1])
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, str):
+        return value.encode()
+    if not isinstance(value, bytes):
+        raise TypeError(f"a string must be bytes or str, not {type(value).__name__}")
+    return value
