@@ -39,7 +39,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu-bundle: .venv/.installed-test
-	$(BIN)/python -m models.fetch --no-convert
+	$(BIN)/python -m models.fetch --no-convert 'face_detection_*' hand_landmark_full pose_detection
 	$(BIN)/python -m benchmarks.gpu.bundle $(ARGS)
 
 $(BIN)/python:

@@ -28,7 +28,7 @@ from .workloads import WORKLOADS
 HERE = Path(__file__).parent
 MOST_BYTES = 50_000_000
 _MODELS = ["pose_detection", "face_detection_full_range_sparse", "face_detection_short_range"]
-_CPU_MODELS = ["pose_detection", "face_detection_short_range", "mobilenet_v2_quantized_1x3x224x224"]
+_CPU_MODELS = ["pose_detection", "face_detection_short_range", "hand_landmark_full"]
 _PLANNED_THREADS = 16
 _CASES = [*samples.HAZARDS, "rescaled_ties", "branches", "loops", "variables"]
 _CUDA_RUNTIME = "lib64/libcudart.so.13"

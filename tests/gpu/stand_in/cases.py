@@ -50,6 +50,22 @@ def scatter():
     return relay.build(relay.Function([indices], dense), "cuda")
 
 
+@pytest.fixture(scope="module")
+def double():
+    x = relay.var("x", shape=(None,))
+    return CompiledModel(relay.build(relay.Function([x], relay.add(x, x)), "cuda"))
+
+
+@contextlib.contextmanager
+def memory_left(size):
+    gc.collect()
+    driver.standInLeaveFree(ctypes.c_size_t(size))
+    try:
+        yield
+    finally:
+        driver.standInLeaveFree(ctypes.c_size_t(0))
+
+
 @contextlib.contextmanager
 def callers_stream():
     stream = GPU.create_raw_stream()
@@ -154,19 +170,22 @@ def test_the_stock_runtime_reads_the_error_flag_after_the_callers_stream(scatter
                 main(bad)
 
 
-def test_inputs_and_workspaces_take_memory_back_from_the_pool():
-    x = relay.var("x", shape=(None,))
-    model = CompiledModel(relay.build(relay.Function([x], relay.add(x, x)), "cuda"))
-    # Room for a few inputs and outputs, but not for one of every size.
-    driver.standInLeaveFree(ctypes.c_size_t(5 * 40_000))
-    try:
+def test_inputs_take_memory_back_from_the_pool(double):
+    with memory_left(5 * 40_000):  # Room for a few inputs and outputs, but not for every size.
         for size in range(1000, 10_001, 500):
-            assert model(np.ones(size, np.float32))[0].tolist() == [2] * size
+            assert double(np.ones(size, np.float32))[0].tolist() == [2] * size
         with pytest.raises(RuntimeError, match="MemoryAllocation"):
-            model(np.ones(100_000, np.float32))
-        assert model(np.ones(3, np.float32))[0].tolist() == [2] * 3
-    finally:
-        driver.standInLeaveFree(ctypes.c_size_t(0))
+            double(np.ones(100_000, np.float32))
+        assert double(np.ones(3, np.float32))[0].tolist() == [2] * 3
+
+
+def test_a_kernels_workspace_takes_memory_back_from_the_pool(double, scatter):
+    ones, indices = CompiledModel(scatter), np.int32([1, 3])
+    ones(indices)
+    for size in (50_000, 1):
+        double(np.ones(size, np.float32))
+    with memory_left(1), ThreadPoolExecutor(1) as pool:  # A new thread has no workspace yet.
+        assert pool.submit(ones, indices).result()[0].tolist() == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize("name", ["branches", "loops"])
