@@ -73,6 +73,8 @@ class Origins:
         for binding in _bindings(mod):
             numbers[binding.var] = number = self._number(mod, binding.value, numbers, [])
             original = stands_for[binding.var]
+            if isinstance(binding.value, relax.TupleGetItem):  # The call made the whole tuple.
+                number = numbers.get(binding.value.tuple_value, number)
             if original is not None and original not in claimed:
                 self._by_number.setdefault(number, []).extend(self._absorbed(original, surviving))
                 claimed.add(original)
@@ -121,7 +123,7 @@ class Origins:
         for binding in _bindings(mod):
             call = binding.value
             if isinstance(call, relax.Call) and getattr(call.op, "name", "") == "relax.call_tir":
-                variables = self._computed.get(binding.var, [])
+                variables = list(dict.fromkeys(self._computed.get(binding.var, [])))
                 layers = tuple(self.choices[var] for var in variables if var in self.choices)
                 yield KernelReport(
                     str(call.args[0].name_hint), tuple(str(v.name) for v in variables), layers

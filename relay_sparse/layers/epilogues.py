@@ -1,7 +1,8 @@
 """Match the elementwise operators that a layer can apply to its result before storing it."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ def _gelu_tanh(x: Expr) -> Expr:
 
 
 # With the bound first, min and max pass NaN through.
-_UNARY: dict[str, Callable[[Expr], Expr]] = {
+UNARY: dict[str, Callable[[Expr], Expr]] = {
     "nn.relu": lambda x: tirx.Max(_like(x, 0), x),
     "nn.gelu": _gelu,
     "nn.gelu_tanh": _gelu_tanh,
@@ -42,7 +43,7 @@ _UNARY: dict[str, Callable[[Expr], Expr]] = {
     "sparse.hard_swish": hard_swish_of,
     "sparse.saturate": saturate_of,
 }
-_BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
+BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "add": lambda a, b: a + b,
     "subtract": lambda a, b: a - b,
     "multiply": lambda a, b: a * b,
@@ -51,9 +52,13 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 def same_extents(a: relax.Expr, b: relax.Expr) -> bool:
     left, right = extents_of(a), extents_of(b)
-    if left is None or right is None or len(left) != len(right):
-        return False
-    return all(map(provably_equal, left, right))
+    return left is not None and right is not None and are_same(left, right)
+
+
+def are_same(left: Sequence[Expr], right: Sequence[Expr]) -> bool:
+    """Whether two shapes differ at most in leading ones."""
+    pairs = itertools.zip_longest(reversed(left), reversed(right), fillvalue=1)
+    return all(provably_equal(a, b) for a, b in pairs)
 
 
 def per_channel(graph: Graph, value: relax.Expr, source: Var, channels: int) -> np.ndarray | None:
@@ -103,12 +108,12 @@ def match_step(graph: Graph, var: Var, source: Var, image: Image) -> Step | None
         return _binary(graph, call, source, image, add)
     if dtype_name(var) != "float32":
         return None
-    if name in _BINARY:
-        return _binary(graph, call, source, image, _BINARY[name])
+    if name in BINARY:
+        return _binary(graph, call, source, image, BINARY[name])
     if not call.args[0].same_as(source):
         return None
-    if name in _UNARY:
-        return Step(_UNARY[name])
+    if name in UNARY:
+        return Step(UNARY[name])
     if name == "clip" and all(
         isinstance(bound, tirx.FloatImm | tirx.IntImm) for bound in call.args[1:]
     ):
@@ -118,7 +123,7 @@ def match_step(graph: Graph, var: Var, source: Var, image: Image) -> Step | None
         return Step(lambda x: clamp_of(x, call.attrs.low, call.attrs.high))
     if name == "nn.conv2d":
         factors = _channel_factors(graph, call, image)
-        return None if factors is None else Step(_BINARY["multiply"], per_channel=factors)
+        return None if factors is None else Step(BINARY["multiply"], per_channel=factors)
     if name == "nn.leakyrelu":
         return Step(lambda x: _leaky(x, _like(x, call.attrs.alpha)))
     if name == "nn.prelu" and call.attrs.axis in (-1, var.ty.ndim - 1):

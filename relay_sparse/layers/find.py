@@ -3,7 +3,7 @@
 This only matches; each backend decides which layers it writes kernels for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tvm import relax
@@ -12,45 +12,57 @@ from ..ir.graph import RESHAPES, Graph, Var, extents_of
 from ..kernels.scalars import product as size
 from ..kernels.scalars import provably_equal
 from . import product, resample, window
+from .attention import match_attention
 from .elementwise import Elementwise, match_elementwise
 from .epilogues import match_step
 from .layer import Layer, Step, Weighted
+from .norm import match_norm
 
-# By the operator that gives a layer its kind.
-_MATCHERS: dict[str, Callable[[Graph, Var], Layer | None]] = {
-    "nn.conv2d": product.match_conv2d,
-    "matmul": product.match_matmul,
-    "sparse.qnn_conv2d": product.match_requantized,
-    "sparse.qnn_requantized_conv2d": product.match_requantized,
-    "sparse.qnn_requantized_dense": product.match_requantized,
-    "sparse.qnn_dynamic_conv2d": product.match_dynamic,
-    "sparse.qnn_dynamic_dense": product.match_dynamic,
-    "sparse.qnn_blockwise_dense": product.match_dynamic,
-    "sparse.qnn_conv2d_accumulate": product.match_sums,
-    "sparse.qnn_dense_accumulate": product.match_sums,
-    "sparse.sparse_dense": product.match_sparse_dense,
-    "nn.max_pool2d": window.match_pool,
-    "nn.avg_pool2d": window.match_pool,
-    "sparse.mean": resample.match_mean,
-    "image.resize2d": resample.match_resize,
-    "reshape": resample.match_depth_to_space,
+Matcher = Callable[[Graph, Var], Layer | None]
+
+# By the operator that gives a layer its kind. The first match counts.
+_MATCHERS: dict[str, Sequence[Matcher]] = {
+    "nn.conv2d": [product.match_conv2d],
+    "matmul": [match_attention, product.match_matmul],
+    "sparse.qnn_conv2d": [product.match_requantized],
+    "sparse.qnn_requantized_conv2d": [product.match_requantized],
+    "sparse.qnn_requantized_dense": [product.match_requantized],
+    "sparse.qnn_dynamic_conv2d": [product.match_dynamic],
+    "sparse.qnn_dynamic_dense": [product.match_dynamic],
+    "sparse.qnn_blockwise_dense": [product.match_dynamic],
+    "sparse.qnn_conv2d_accumulate": [product.match_sums],
+    "sparse.qnn_dense_accumulate": [product.match_sums],
+    "sparse.sparse_dense": [product.match_sparse_dense],
+    "nn.max_pool2d": [window.match_pool],
+    "nn.avg_pool2d": [window.match_pool],
+    "sparse.mean": [resample.match_mean, match_norm],
+    "sparse.sum": [match_norm],
+    "image.resize2d": [resample.match_resize],
+    "reshape": [resample.match_depth_to_space],
 }
 
 
 def find_layers(graph: Graph) -> list[Layer]:
-    """The layers, in the order of their results. No operator belongs to two."""
+    """The layers, in the order of their results. No operator is the anchor or a step of two."""
     layers, taken = [], set[Var]()
     for var in graph.values:
         if var not in taken and (layer := match_layer(graph, var)):
             layers.append(_with_epilogue(graph, layer, taken))
-    return sorted(layers, key=lambda layer: graph.position(layer.result))
+            taken.update(layer.absorbs)
+    absorbed = {var for layer in layers for var in layer.absorbs}
+    kept = (
+        layer for layer in layers if layer.anchor not in absorbed or layer.result not in absorbed
+    )
+    return sorted(kept, key=lambda layer: graph.position(layer.result))
 
 
 def match_layer(graph: Graph, var: Var) -> Layer | None:
     """The layer whose main operator makes `var`, still without its epilogue."""
-    layer = _MATCHERS.get(graph.op_name(var), match_elementwise)(graph, var)
-    is_bound = layer and (isinstance(layer.source, relax.Var) or not layer.has_epilogue)
-    return layer if is_bound else None
+    for match in _MATCHERS.get(graph.op_name(var), [match_elementwise]):
+        layer = match(graph, var)
+        if layer and (isinstance(layer.source, relax.Var) or not layer.has_epilogue):
+            return layer
+    return None
 
 
 def _with_epilogue(graph: Graph, layer: Layer, taken: set[Var]) -> Layer:

@@ -91,7 +91,7 @@ class Quantized:
 
 @dataclass(frozen=True, eq=False)
 class Dynamic:
-    """The input is float, and each row or image is quantised by `scheme`. So is the result float."""
+    """The input and the result are float. Each row or image is first quantised by `scheme`."""
 
     scheme: str
     scales: np.ndarray  # of the weights: a row per output channel, and a column per block
@@ -113,6 +113,7 @@ class Layer:
     steps: tuple[Step, ...] = ()
     quantized: Quantized | None = None
     dynamic: Dynamic | None = None
+    absorbs: tuple[Var, ...] = ()  # operators besides the anchor and the steps that it computes
     result_zero_point: int = 0  # after the steps
 
     @property

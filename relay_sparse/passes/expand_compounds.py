@@ -13,7 +13,7 @@ from ..ops.registry import Compound
 def expand_compounds(
     mod: tvm.IRModule, keeps: Callable[[Graph, Var], bool] = lambda _graph, _var: False
 ) -> tvm.IRModule:
-    """A definition may use other compounds, so this repeats until `keeps` wants all that are left."""
+    """A definition may use other compounds, so this repeats until `keeps` wants the rest."""
     found = True
 
     def plan(graph: Graph) -> dict[Var, Replacement]:

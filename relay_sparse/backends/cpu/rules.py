@@ -1,12 +1,14 @@
 """The CPU's kernels, best first. Planes are channel-major, and rows are row-major (NHWC)."""
 
+from ...layers.attention import Attention
 from ...layers.elementwise import Elementwise
+from ...layers.norm import Norm
 from ...layers.product import BatchedProduct, Convolution
 from ...layers.resample import DepthToSpace, GlobalMean, Resize
 from ...layers.window import Depthwise, MaxPool
 from ..rules import PORTABLE, Rule
 from .planar import convolution, resample, window, winograd
-from .rows import batched, depthwise, product, resize, sparse
+from .rows import attention, batched, depthwise, norm, product, resize, sparse
 from .rows import window as row_window
 
 RULES = (
@@ -16,6 +18,8 @@ RULES = (
     Rule("dense_planes", Convolution, convolution.lower_dense),
     Rule("dense_rows", Convolution, product.lower),
     Rule("batched_rows", BatchedProduct, batched.lower),
+    Rule("attention", Attention, attention.lower),
+    Rule("norm", Norm, norm.lower),
     Rule("window_planes", Depthwise | MaxPool, window.lower),
     Rule("window_rows", Depthwise | MaxPool, row_window.lower),
     Rule("dynamic_depthwise_rows", Depthwise, depthwise.lower),

@@ -8,6 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from ....kernels.builder import Kernel
 from ....kernels.scalars import PURE, Expr, element_dtype, lanes_of, splat, vector_dtype
 
 # Adding this rounds a small float to an integer, which is left in the low mantissa bits.
@@ -62,6 +63,18 @@ def _exp(x: Expr) -> Expr:
 
     # With the constant first, min and max pass NaN through.
     return _let(tirx.Min(_like(x, 89), tirx.Max(_like(x, -104), x)), reduced)
+
+
+def exp_up_to_zero(k: Kernel, x: Expr) -> Expr:
+    """A cheaper `exp` for a softmax. It is zero where the result would be subnormal."""
+    integers, floats = (vector_dtype(dtype, lanes_of(x)) for dtype in ("int32", "float32"))
+    (x,) = k.hold([x])
+    # With the exponent's bias in the rounder, a shift turns the low bits into 2 ** whole.
+    (rounded,) = k.hold([x * _like(x, 1 / math.log(2)) + _like(x, _ROUNDER + 127)])
+    (whole,) = k.hold([rounded - _like(x, _ROUNDER + 127)])
+    (rest,) = k.hold([whole * _like(x, -_LN2_LOW) + (whole * _like(x, -_LN2_HIGH) + x)])
+    power = tirx.reinterpret(floats, tirx.reinterpret(integers, rounded) << 23)
+    return tirx.Select(x < _like(x, -87), _like(x, 0), _polynomial(rest, _EXP_SERIES[:7]) * power)
 
 
 def _sigmoid(x: Expr) -> Expr:

@@ -11,7 +11,7 @@ from ....layers.layer import Layer
 from ...rules import Lowering
 from ..packing import Constants
 
-# body(kernel, the output's pixels in the whole batch, the tensors that steps read, output, *sources)
+# body(kernel, the batch's output pixels, the tensors that steps read, output, *sources)
 Body = Callable[..., None]
 
 
