@@ -96,6 +96,10 @@ class Dynamic:
     scheme: str
     scales: np.ndarray  # of the weights: a row per output channel, and a column per block
 
+    @property
+    def blocks(self) -> int:
+        return int(self.scales.shape[1])
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:

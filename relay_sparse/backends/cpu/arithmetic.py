@@ -42,10 +42,11 @@ class Arithmetic:
     def split(self, word: Expr) -> list[Expr]:
         return [word]
 
-    def word(self, parts: Array, number: Expr) -> Expr:
-        """Word `number` of an array of `part_dtype`."""
-        loaded = parts.load(number * self.pack, self.pack)
-        return loaded if self.pack == 1 else tirx.reinterpret(self.dtype, loaded)
+    def word(self, parts: Array, number: Expr, lanes: int = 1) -> Expr:
+        """The words from `number` on, of an array of `part_dtype`."""
+        loaded = parts.load(number * self.pack, lanes * self.pack)
+        words = vector_dtype(self.dtype, lanes)
+        return loaded if self.pack == 1 else tirx.reinterpret(words, loaded)
 
     def words(self, weights: np.ndarray) -> np.ndarray:
         """Pack the last axis into lanes."""

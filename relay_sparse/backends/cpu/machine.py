@@ -29,6 +29,10 @@ class Costs:
     dense_weight: float = 0.7  # one weight of the dense kernel, per vector of pixels
     l1_miss: float = 0.55  # what a load adds when it misses the L1 cache
     sparse_row: float = 6  # starting and ending a row of weights
+    # In dense weights of the same type, which is the unit of a strip's time:
+    strip_nonzero: float = 2.4
+    strip_line: float = 8  # transposing one channel into a strip, or out of it
+    layout_change: float = 16  # converting one channel between planes and rows
     # As a share of a band's arithmetic:
     band_weights: float = 8  # reading the weights, for a band of one pixel
     band_halo: float = 0.3  # loading the rows that a depthwise window shares, for a band of one row
@@ -52,6 +56,8 @@ class Machine:
     # The rows and vectors of a dense product's accumulators, by the channels in a lane.
     planar_tiles: Mapping[int, tuple[int, int]]
     row_tiles: Mapping[int, tuple[int, int]]
+    # The vectors in a line of a strip and the output channels in a group, likewise.
+    strip_tiles: Mapping[int, tuple[int, int]]
     sparse_vectors: int  # the most accumulators that one nonzero feeds
     multiplies_pairs: bool  # whether one instruction multiplies and adds pairs of int16
     multiplies_quads: bool = False  # the same for four bytes
@@ -72,6 +78,7 @@ AVX2 = Machine(
     registers=16,
     planar_tiles={1: (4, 3), 2: (4, 2), 4: (4, 3)},
     row_tiles={1: (6, 2), 2: (4, 2), 4: (6, 2)},
+    strip_tiles={1: (4, 2), 2: (2, 2), 4: (1, 2)},
     sparse_vectors=12,
     multiplies_pairs=True,
 )
@@ -81,6 +88,7 @@ AVX512 = Machine(
     registers=32,
     planar_tiles={1: (6, 4), 2: (6, 4), 4: (8, 3)},
     row_tiles={1: (6, 4), 2: (6, 4), 4: (6, 4)},
+    strip_tiles={1: (4, 3), 2: (2, 2), 4: (1, 2)},
     sparse_vectors=8,
     multiplies_pairs=True,
 )
@@ -90,6 +98,7 @@ NEON = Machine(
     registers=32,
     planar_tiles={1: (6, 4), 2: (4, 4)},
     row_tiles={1: (6, 4), 2: (4, 4)},
+    strip_tiles={1: (8, 2), 2: (4, 2)},
     sparse_vectors=16,
     multiplies_pairs=False,
 )

@@ -15,11 +15,11 @@ from ...layers.product import Convolution, MatrixProduct
 from ...layers.window import Depthwise
 from ..rules import PORTABLE, choose, record
 from .machine import Machine
-from .planar import convolution
 from .planar.block import Block, banded_kernel
 from .planar.layout import input_planes, output_planes
 from .planar.plan import Plan, Planar
 from .planar.regions import Regions
+from .rows.weights import is_one_row
 from .rules import RULES
 from .site import Site
 from .sparsity import skipping_wins
@@ -34,8 +34,8 @@ def takes_whole(graph: Graph, var: Var, machine: Machine) -> bool:
     layer = match_layer(graph, var)
     site = Site(graph, machine, False, [], Regions(Origins(), Plan(machine)), {})
     # The CSR operator skips zeros only in bare sums, which the definition exposes.
-    if isinstance(layer, MatrixProduct) and skipping_wins(layer, machine)[0]:
-        return not isinstance(convolution.lower_sparse(layer, site), str)
+    if isinstance(layer, MatrixProduct) and is_one_row(layer) and skipping_wins(layer, machine)[0]:
+        return False
     return layer is not None and choose(RULES, layer, site).rule is not PORTABLE
 
 

@@ -8,12 +8,13 @@ from ...layers.resample import DepthToSpace, GlobalMean, Resize
 from ...layers.window import Depthwise, MaxPool
 from ..rules import PORTABLE, Rule
 from .planar import convolution, resample, window, winograd
-from .rows import attention, batched, depthwise, norm, product, resize, sparse
+from .rows import attention, batched, depthwise, norm, one_row, product, resize, strips
 from .rows import window as row_window
 
 RULES = (
     Rule("sparse_planes", Convolution, convolution.lower_sparse),
-    Rule("sparse_rows", Convolution, sparse.lower),
+    Rule("sparse_strips", Convolution, strips.lower),
+    Rule("sparse_row", Convolution, one_row.lower),
     Rule("winograd_planes", Convolution, winograd.lower),
     Rule("dense_planes", Convolution, convolution.lower_dense),
     Rule("dense_rows", Convolution, product.lower),

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from ...kernels.scalars import ceil_div, estimate
+from ...kernels.scalars import ceil_div, estimate, round_up
 from ...layers.product import Convolution
+from ...layers.window import Depthwise
 from .arithmetic import arithmetic_of
 from .machine import Machine
+from .site import Site
 
 _BLOCK_WIDTHS = (16, 8, 4)
 _BLOCK_FILL = 1.25  # blocks may store this many values per nonzero
@@ -21,6 +23,31 @@ def skipping_wins(layer: Convolution, machine: Machine) -> tuple[bool, str]:
     if layer.quantized and estimate(layer.output.pixels) > 1:
         units = "groups of weights"
         share = float(np.mean(arithmetic_of(layer, machine).words(layer.weights) != 0))
+    return _verdict(share, units, limit)
+
+
+def strips_win(layer: Convolution, site: Site) -> tuple[bool, str]:
+    """The same for a row-major layer, whose pixels are transposed a strip at a time."""
+    if layer.is_stored_sparse:
+        return True, "the weights are stored sparse"
+    machine, costs, (channels, depth) = site.machine, site.machine.costs, layer.weights.shape
+    pack, pixels = (
+        arithmetic_of(layer, machine).pack,
+        estimate(layer.output.batch, layer.output.pixels),
+    )
+    strip = machine.strip_tiles[pack][0] * machine.lanes * pack
+    # Sums are four bytes each, whatever went in.
+    overhead = costs.strip_line * (depth + channels * pack)
+    if not layer.dynamic:
+        overhead += costs.layout_change * site.follows_planes * layer.input.channels
+        overhead += (
+            costs.layout_change * channels * any(isinstance(x, Depthwise) for x in site.readers)
+        )
+    spare = pixels / round_up(pixels, strip) - overhead / layer.weights.size
+    return _verdict(layer.density, "weights", max(spare, 0) / costs.strip_nonzero)
+
+
+def _verdict(share: float, units: str, limit: float) -> tuple[bool, str]:
     reason = f"{share:.0%} of {units} are nonzero; at this shape skipping wins below {limit:.0%}"
     return share < limit, reason
 
@@ -36,8 +63,7 @@ def _break_even(layer: Convolution, machine: Machine) -> float:
     # A nonzero costs a load for its weight, and one for each vector of pixels, however full.
     loads = ceil_div(pixels, machine.lanes) + 1
     limit = min(costs.sparse_with_many_pixels, costs.dense_weight * pixels / machine.lanes / loads)
-    # Sums alone are computed one 32-bit weight at a time.
-    return max(one_row, limit) / (pack if layer.gives_sums or layer.dynamic else 1) ** 2
+    return max(one_row, limit)
 
 
 def block_width(weights: np.ndarray) -> int:

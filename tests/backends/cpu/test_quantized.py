@@ -26,8 +26,9 @@ def on_a_grid(net, shape):
     return x
 
 
-def product(net, x, units, bits, blocks=1):
+def product(net, x, units, bits, blocks=1, density=1):
     weights = net.random.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (units, x.channels), "int8")
+    weights *= net.random.random(weights.shape) < density
     scales = net.random.uniform(0.5, 1, (units, blocks)).astype("float32") / 2**bits
     bias = net.random.standard_normal(units, "float32")
     stored = weights if bits == 8 else quantized_layers.pack(weights, bits)
@@ -75,3 +76,20 @@ def test_narrow_weights_keep_their_width_in_the_library(target, bits, blocks):
     arrays = map(constant_array, find_all(mod["main"], tvm.ir.GenericConst))
     stored = sum(array.nbytes for array in arrays if array is not None)
     assert stored < 1.1 * (1024 * 256 * bits / 8 + 4 * 256 * blocks)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_zeros_at_random_places_are_skipped_in_8_bits(target, dtype):
+    net = Network()
+    x = net.input((2, 9, 13, 70), dtype)
+    wide = net.quantized_conv(x, (7, 40), 300, (3, 3), (1, 2), (2, 1), density=0.1)
+    out = net.quantized_add(net.quantized_conv(wide, (40, 9), 300, density=0.05), wide, 3)
+    assert rules(net.check(out, target=target)) == ["sparse_strips"] * 2
+
+
+def test_pruned_products_of_open_rows_run_in_strips():
+    net = Network()
+    x, rows = on_a_grid(net, (150, 600)), net.input((70, 333), open_batch=True)
+    outputs = product(net, x, 270, 8, density=0.1), net.dense(rows, 99, density=0.1)
+    assert rules(net.check(*outputs)) == ["sparse_strips"] * 2

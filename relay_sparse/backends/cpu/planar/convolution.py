@@ -14,7 +14,7 @@ from ..epilogue import Epilogue
 from ..packing import Constants
 from ..rows.calls import refusal as row_refusal
 from ..site import Site
-from ..sparsity import skipping_wins
+from ..sparsity import block_width, skipping_wins, strips_win
 from ..tiles import each_share
 from . import window
 from .block import Block, banded_kernel
@@ -28,6 +28,11 @@ _UNFOLDED_WORDS, _MAX_UNFOLDED_WORDS = 1 << 21, 1 << 24
 
 
 def lower_sparse(layer: Convolution, site: Site) -> Planar | str:
+    if layer.quantized and estimate(layer.output.pixels) > 1 and block_width(layer.weights) == 1:
+        # A word of channels is skipped only if all of them are zero, which then is rare.
+        wins, reason = strips_win(layer, site)
+        if wins or layer.dynamic:
+            return reason
     wins, reason = skipping_wins(layer, site.machine)
     if not wins:
         return reason

@@ -69,7 +69,7 @@ def _multiply(k: Kernel, floats: Arithmetic, a: Array, b: Array, out: Array) -> 
             def store(row: Expr, v: int, total: Expr) -> None:
                 out[out_start + row * columns + lefts[v]] = total
 
-            tiling.each_tile(k, rows, run, lambda _: floats.zero(lanes), multiply, store)
+            tiling.each_tile(k, rows, run, floats.zero(lanes), multiply, store)
 
     work = out.size * depth // round(1 / floats.machine.costs.row_product)
     k.threaded(product(tasks), work, share)

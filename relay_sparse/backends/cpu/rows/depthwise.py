@@ -9,13 +9,12 @@ from ....ir.graph import Var
 from ....kernels.builder import Array, Kernel
 from ....kernels.scalars import Expr, ceil_div, floor_power_of_two, smaller
 from ....layers.window import Depthwise
-from ...epilogue import row_major_element
 from ...rules import Lowering
 from ..arithmetic import Arithmetic
 from ..packing import Constants
 from ..site import Site
 from .calls import Body, refusal, row_major
-from .dequantize import Dequantizer
+from .results import Results
 from .source import padded_image, stored_source
 from .window import slide_row
 
@@ -50,7 +49,7 @@ def _kernel(layer: Depthwise, floats: Arithmetic, constants: Constants) -> Body:
     tiles = ceil_div(after.width, most)
     width = ceil_div(after.width, tiles)  # pixels in a tile; the last tile overlaps
     weights = constants.weights.add(layer.weights.T.astype(np.float32))
-    dequantizer = Dequantizer(layer, floats, constants)
+    results = Results(layer, floats, constants)
 
     def body(
         k: Kernel,
@@ -60,6 +59,8 @@ def _kernel(layer: Depthwise, floats: Arithmetic, constants: Constants) -> Body:
         source: Array,
         ranges: Array,
     ) -> None:
+        store = results.store(k, tensors, out, [source, ranges])
+
         def tile(task: Expr) -> None:
             row, left = (
                 k.let(task // tiles),
@@ -81,10 +82,7 @@ def _kernel(layer: Depthwise, floats: Arithmetic, constants: Constants) -> Body:
                     ]
                     slide_row(k, window, dict(enumerate(totals)), source, start, channels, taps)
                 for x, total in enumerate(totals):
-                    pixel = row * after.width + left + x
-                    element = row_major_element(layer, tensors, pixel, channel, lanes)
-                    value = dequantizer.finish(k, total.value, ranges, image, channel, element)
-                    out[pixel * channels + channel] = value
+                    store(row * after.width + left + x, channel, total.value)
 
         k.each(pixels // after.width * tiles, out.size * window.taps // 4, tile)
 

@@ -11,18 +11,16 @@ import numpy as np
 from ....ir.graph import Var
 from ....kernels.builder import Array, Kernel
 from ....kernels.fixed_point import convert
-from ....kernels.scalars import Expr, product, unravel
+from ....kernels.scalars import Expr, product
 from ....layers.product import Convolution, MatrixProduct
-from ...epilogue import row_major_element
 from ...rules import Lowering
 from ..arithmetic import Arithmetic, arithmetic_of
-from ..epilogue import Epilogue
 from ..packing import Constants
 from ..site import Site
 from ..tiles import dense_tile
 from .calls import refusal, row_major
-from .dequantize import Dequantizer
-from .source import padded_image, stored_source
+from .results import Results
+from .source import Windows, stored_source
 from .tiling import FEW_COLUMNS, MIN_COLUMNS, Tiling, Totals
 from .weights import Weights, is_one_row
 
@@ -34,7 +32,7 @@ def lower(layer: Convolution, site: Site) -> Lowering | str:
     is_centred = layer.quantized and not layer.quantized.is_int8
     if isinstance(layer, MatrixProduct) and is_one_row(layer) and is_centred:
         return "one row takes as long as reading its weights, which 16 bits would double"
-    blocks = layer.dynamic.scales.shape[1] if layer.dynamic else 1
+    blocks = layer.dynamic.blocks if layer.dynamic else 1
     if blocks > 1 and layer.input.channels // blocks % arithmetic.pack:
         return "a block of its weights is not whole words"
     return refusal(layer) or row_major(
@@ -45,43 +43,15 @@ def lower(layer: Convolution, site: Site) -> Lowering | str:
     )
 
 
-class _Windows:
-    """Where an output pixel's window lies in the padded source. It is read in contiguous runs."""
-
-    def __init__(self, layer: Convolution, arithmetic: Arithmetic) -> None:
-        self._layer, self._image, window = layer, padded_image(layer, arithmetic), layer.window
-        self._words = self._image.channels // arithmetic.pack
-        joined = window.size[1] if window.dilation[1] == 1 else 1
-        self.length, self.runs = joined * self._words, (window.size[0], window.size[1] // joined)
-
-    def _offset(self, image: Expr, y: Expr, x: Expr) -> Expr:
-        return ((image * self._image.height + y) * self._image.width + x) * self._words
-
-    def start(self, pixel: Expr) -> Expr:
-        window, out = self._layer.window, self._layer.output
-        if window.is_pointwise:
-            return pixel * self._words
-        image, y, x = unravel(pixel, [out.batch, out.height, out.width])
-        return self._offset(image, y * window.strides[0], x * window.strides[1])
-
-    def run_start(self, dy: Expr, dx: Expr) -> Expr:
-        dilation = self._layer.window.dilation
-        return 0 if self.runs == (1, 1) else self._offset(0, dy * dilation[0], dx * dilation[1])
-
-
 class _Product:
     def __init__(self, layer: Convolution, arithmetic: Arithmetic, constants: Constants) -> None:
-        self.layer, self.arithmetic, self.windows = layer, arithmetic, _Windows(layer, arithmetic)
+        self.layer, self.arithmetic, self.windows = layer, arithmetic, Windows(layer, arithmetic)
         image = layer.output
         self.tiling = Tiling.plan(product([image.batch, image.pixels]), image.channels, arithmetic)
-        self.blocks = layer.dynamic.scales.shape[1] if layer.dynamic else 1
+        self.blocks = layer.dynamic.blocks if layer.dynamic else 1
         self.block = self.windows.length // self.blocks  # in words
         self.weights = Weights(layer, arithmetic, self.tiling, constants, self.block)
-        self.epilogue = (
-            Dequantizer(layer, arithmetic, constants)
-            if layer.dynamic
-            else Epilogue(layer, arithmetic, constants, across_channels=True)
-        )
+        self.results = Results(layer, arithmetic, constants)
         if layer.dynamic and self.blocks > 1:
             lefts = np.array([*map(self.tiling.column, range(self.tiling.all_vectors))])
             scales = layer.dynamic.scales[lefts[:, None] + np.arange(self.tiling.lanes)]
@@ -91,32 +61,23 @@ class _Product:
     def body(
         self, k: Kernel, rows: Expr, tensors: Mapping[Var, Array], out: Array, *sources: Array
     ) -> None:
-        layer, tiling, epilogue = self.layer, self.tiling, self.epilogue
-        lanes, excess = tiling.lanes, self.weights.excess_bits * (self.blocks == 1)
+        tiling, store = self.tiling, self.results.store(k, tensors, out, sources)
+        zero = self.arithmetic.zero(tiling.lanes)
+        zero, excess = (
+            (convert(zero, "float32"), 0) if self.blocks > 1 else (zero, self.weights.excess_bits)
+        )
 
         def task(number: Expr) -> None:
             first = k.let(tiling.first_vector(number % tiling.panels))
             lefts = [k.let(tiling.column(first + v)) for v in range(tiling.vectors)]
-
-            def initial(v: int) -> Expr:
-                if isinstance(epilogue, Epilogue) and not excess:
-                    return epilogue.initial(lefts[v], lanes)
-                zero = self.arithmetic.zero(lanes)
-                return convert(zero, "float32") if self.blocks > 1 else zero
-
-            def store(row: Expr, v: int, total: Expr) -> None:
-                element = row_major_element(layer, tensors, row, lefts[v], lanes)
-                total = total >> excess if excess else total
-                if isinstance(epilogue, Dequantizer):
-                    owner = row if isinstance(layer, MatrixProduct) else row // layer.output.pixels
-                    result = epilogue.finish(k, total, sources[1], owner, lefts[v], element)
-                else:
-                    total = total + epilogue.initial(lefts[v], lanes) if excess else total
-                    result = epilogue.finish(k, total, lefts[v], element)
-                out[row * tiling.columns + lefts[v]] = convert(result, out.dtype)
-
-            multiply = functools.partial(self._multiply, k, sources[0], first)
-            tiling.each_tile(k, rows, k.let(number // tiling.panels), initial, multiply, store)
+            tiling.each_tile(
+                k,
+                rows,
+                k.let(number // tiling.panels),
+                zero,
+                functools.partial(self._multiply, k, sources[0], first),
+                lambda row, v, total: store(row, lefts[v], total >> excess if excess else total),
+            )
 
         # Reading the weights takes as long as about three more rows.
         work = (rows + 3) * int(self.weights.size * self.arithmetic.machine.costs.row_product)

@@ -18,6 +18,7 @@ from ....kernels.scalars import (
     smaller,
     splat,
     static,
+    unravel,
 )
 from ....layers.layer import Image, Windowed
 from ....layers.product import MatrixProduct
@@ -34,6 +35,33 @@ def padded_image(layer: Windowed, arithmetic: Arithmetic) -> Image:
     image, (top, left, bottom, right) = layer.input, layer.window.padding
     channels = round_up(image.channels, arithmetic.pack)
     return Image(image.batch, top + image.height + bottom, left + image.width + right, channels)
+
+
+class Windows:
+    """Where an output pixel's window lies in the padded source. It is read in contiguous runs.
+
+    All positions and lengths are in words.
+    """
+
+    def __init__(self, layer: Windowed, arithmetic: Arithmetic) -> None:
+        self._layer, self._image, window = layer, padded_image(layer, arithmetic), layer.window
+        self._words = self._image.channels // arithmetic.pack
+        joined = window.size[1] if window.dilation[1] == 1 else 1
+        self.length, self.runs = joined * self._words, (window.size[0], window.size[1] // joined)
+
+    def _offset(self, image: Expr, y: Expr, x: Expr) -> Expr:
+        return ((image * self._image.height + y) * self._image.width + x) * self._words
+
+    def start(self, pixel: Expr) -> Expr:
+        window, out = self._layer.window, self._layer.output
+        if window.is_pointwise:
+            return pixel * self._words
+        image, y, x = unravel(pixel, [out.batch, out.height, out.width])
+        return self._offset(image, y * window.strides[0], x * window.strides[1])
+
+    def run_start(self, dy: Expr, dx: Expr) -> Expr:
+        dilation = self._layer.window.dilation
+        return 0 if self.runs == (1, 1) else self._offset(0, dy * dilation[0], dx * dilation[1])
 
 
 def stored_source(

@@ -56,14 +56,14 @@ class Tiling:
         k: Kernel,
         rows: Expr,
         run: Expr,
-        initial: Callable[[int], Expr],
+        zero: Expr,
         multiply: Callable[[Expr, Totals], None],
         store: Callable[[Expr, int, Expr], None],
     ) -> None:
         """One run of rows times one panel: `multiply(top row, totals)`, `store(row, v, total)`."""
 
         def tile(top: Expr, height: int) -> None:
-            totals = [[k.cell(initial(v)) for v in range(self.vectors)] for _ in range(height)]
+            totals = [[k.cell(zero) for _ in range(self.vectors)] for _ in range(height)]
             multiply(top, totals)
             for r, cells in enumerate(totals):
                 for v, cell in enumerate(cells):

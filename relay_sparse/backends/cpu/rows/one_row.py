@@ -1,11 +1,11 @@
-"""Pruned products that planes do not suit run as the CSR operator: one row, open rows, or sums."""
+"""A pruned product of one row runs as the CSR operator, with vectors along its nonzeros."""
 
 import numpy as np
 import scipy.sparse
 from tvm import relax
 
 from ....ir.graph import extents_of
-from ....kernels.scalars import product
+from ....kernels.scalars import estimate, product
 from ....layers.product import Convolution
 from ....ops.csr import sparse_dense
 from ...rules import Lowering
@@ -16,6 +16,8 @@ from ..sparsity import block_width, skipping_wins
 def lower(layer: Convolution, site: Site) -> Lowering | str:
     if layer.is_stored_sparse:  # It is the CSR operator already.
         return Lowering(is_sparse=True, reason="the weights are stored sparse")
+    if estimate(layer.output.pixels) > 1:
+        return "it has more than one row"
     if not layer.window.is_pointwise or (layer.quantized and not layer.gives_sums):
         return "the CSR operator neither slides a window nor requantises"
     wins, reason = skipping_wins(layer, site.machine)
