@@ -11,6 +11,7 @@ from tests.random_graphs.number_types import TYPES
 
 MOST_STEPS = 4
 _WIDEST = 4096  # A product over more would take most of the time.
+_FEATURE_SHARE = 0.03  # Of graphs, that start by scattering their input.
 _COMMON_TYPES = ["float32"] * 5 + ["int8 per channel"] * 3 + ["int8 per tensor", "uint8"]
 
 
@@ -66,6 +67,18 @@ def enlarged_pointwise(g, x):
     return layers.pointwise(g, layers.resize(g, x))
 
 
+def decoder(g, x):
+    """A resize between two layers that both want it channel-major."""
+    y = layers.resize(g, layers.depthwise(g, x, keeps_size=True), "RESIZE_BILINEAR")
+    return layers.depthwise(g, y) if g.chance(0.5) else broadcast(g, y)
+
+
+def three_by_three(g, x):
+    """The commonest layer of all, wide enough for Winograd."""
+    x = x if x.channels >= 8 else layers.pointwise(g, x, g.pick(8, 11, 16))
+    return layers.conv(g, x, g.pick(8, 13, 16, 33), (3, 3), keeps_size=True)
+
+
 def flatten(g, x):
     if math.prod(x.shape[1:]) > 4096 or 1 in g.open_axes:
         return layers.mean(g, x, keep_dims=False)
@@ -96,7 +109,9 @@ def attention(g, x):
 
 
 IMAGE_STEPS = (
-    *[layers.conv] * 6,
+    *[layers.conv] * 5,
+    *[three_by_three] * 3,
+    *[decoder] * 2,
     *[conv_then(broadcast), padded_shortcut] * 4,
     *[layers.pointwise, layers.depthwise] * 2,
     *(layers.pool, layers.resize, layers.depth_to_space, layers.dense, broadcast),
@@ -158,6 +173,10 @@ def generate(seed, most_steps=MOST_STEPS):
     shape = _input_shape(rng, is_image)
     open_axes = [(), (0,), (0, 1, 2) if is_image else (0,)][rng.choice(3, p=[0.7, 0.23, 0.07])]
     steps = min(int(rng.choice([1, 2, 3, MOST_STEPS], p=[0.35, 0.4, 0.2, 0.05])), most_steps)
+    first = None
+    if rng.random() < _FEATURE_SHARE:
+        numbers, open_axes, first = "float32", (), sparse_features
+        shape = shape[0], min(shape[-1], 64)
     g = Graph(rng, TYPES[numbers], open_axes)
     x = g.input(shape, open_axes)
     marked = tuple(int(rng.integers(n)) for n in shape[:-1])
@@ -166,7 +185,8 @@ def generate(seed, most_steps=MOST_STEPS):
     for _ in range(steps):
         if x.channels > _WIDEST:
             break
-        x = g.pick(*(IMAGE_STEPS if len(x.shape) == 4 else ROW_STEPS))(g, x)
+        step, first = first or g.pick(*(IMAGE_STEPS if len(x.shape) == 4 else ROW_STEPS)), None
+        x = step(g, x)
         if g.chance(0.1):  # A second reader keeps a value from being fused away.
             outputs.append(g.pick(*g.values))
     outputs = list({value.tensor.index: value for value in [x, *outputs]}.values())

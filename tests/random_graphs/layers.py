@@ -120,8 +120,8 @@ def pad(g, x, channels=None):
     return g.op("PAD", x, widths, reach=np.pad(x.reach, [(0, 0), *widths]), like=x)
 
 
-def resize(g, x):
-    factor = g.pick(2, 2, 3, 1.4, 0.6) if math.prod(x.shape[:3]) * 9 < _MOST_PIXELS else 0.6
+def resize(g, x, opcode=None):
+    factor = g.pick(2, 2, 2, 3, 1.4, 0.6) if math.prod(x.shape[:3]) * 9 < _MOST_PIXELS else 0.6
     size = [max(int(n * factor), 1) for n in x.shape[1:3]]
     corners, centres = g.pick((False, False), (True, False), (False, True))
     reach = x.reach
@@ -130,7 +130,7 @@ def resize(g, x):
         old = reach.shape[axis]
         near = abs(np.arange(new)[:, None] * old / new - np.arange(old)) <= 2 + old / new
         reach = np.moveaxis(_connect("...o,no->...n", np.moveaxis(reach, axis, -1), near), -1, axis)
-    opcode = g.pick("RESIZE_BILINEAR", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+    opcode = opcode or g.pick("RESIZE_BILINEAR", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
     return g.op(
         opcode, x, size, reach=reach, like=x, align_corners=corners, half_pixel_centers=centres
     )

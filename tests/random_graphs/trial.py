@@ -17,7 +17,7 @@ from relay_sparse.tools.conformance.compare import DEFAULT_TOLERANCE, distances,
 from relay_sparse.tools.conformance.editing import Entry
 from relay_sparse.tools.conformance.litert import LiteRTRefusesError
 from relay_sparse.tools.conformance.rounding import PRODUCTS
-from relay_sparse.tools.conformance.verdict import MAGNIFIES, Judge
+from relay_sparse.tools.conformance.verdict import Judge, is_magnified
 from tests.random_graphs.generator import MOST_STEPS, generate
 from tests.random_graphs.graph import BY_ANY_WEIGHT, BY_NONZERO_WEIGHTS
 
@@ -123,8 +123,7 @@ def _wrong_answers(model, judge):
     result = checking.judge_model(model, judge)
     if result.status != "passed":
         # A graph may magnify a rightly rounded step past the ceiling. That is no fault of ours.
-        wrong = [output for output in result.outputs if not output.matches]
-        if result.divergence or not all(MAGNIFIES in output.detail for output in wrong):
+        if result.divergence or not is_magnified([result.outputs]):
             return result.problems()
     elif not (result.notes and judge.rounding.operators):
         return []

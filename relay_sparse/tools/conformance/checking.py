@@ -21,7 +21,7 @@ from .editing import Entry
 from .litert import Arrays, LiteRTRefusesError
 from .report import ModelResult, Report
 from .stepwise import Build
-from .verdict import Judge
+from .verdict import Judge, is_magnified
 
 _CALLS = 3
 _BLANK = "LiteRT's outputs are all zero, constant or not finite"
@@ -151,11 +151,8 @@ def judge_model(model: CompiledModel, judge: Judge, every_operator: bool = False
     model.reset_state()
     actual = [list(model(*arrays).values()) for arrays in judge.calls]
     result = judge.verdict(actual, model.output_names.keys, every_operator)
-    if (
-        result.status == "passed"
-        or result.divergence
-        or not isinstance(model.library, BuiltLibrary)
-    ):
+    is_explained = result.status == "passed" or result.divergence or is_magnified([result.outputs])
+    if is_explained or not isinstance(model.library, BuiltLibrary):
         return result
     try:
         call, rounding = judge.failed_call, judge.rounding

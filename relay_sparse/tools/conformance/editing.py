@@ -96,7 +96,7 @@ class _Editor:
         self.schema, self._files = schema_py_generated, flatbuffer_utils
         self._index = entry.signature.subgraph.index
         self.model: Any = flatbuffer_utils.read_model_from_bytearray(entry.content)
-        self.graph = self.model.subgraphs[self._index]
+        self.graph: Any = self.model.subgraphs[self._index]
         self.graph.inputs = list(entry.signature.subgraph.inputs)
 
     def add_tensor(self, like: int) -> int:

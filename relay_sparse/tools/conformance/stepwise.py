@@ -110,7 +110,7 @@ class Pieces:
         if not is_quantized(tensor) or worst.error != 1:
             return worst, True
         steps = np.concatenate([distances(*pair).ravel() for pair in pairs])
-        return worst, steps.sum() > max(1, _FLIPPED_SHARE * steps.size)
+        return worst, bool(steps.sum() > max(1, _FLIPPED_SHARE * steps.size))
 
     def _answers(self, kernels: str) -> list[Values]:
         """From another of LiteRT's kernel sets; empty if that cannot run the model."""

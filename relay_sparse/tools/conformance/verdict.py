@@ -22,11 +22,11 @@ from .stepwise import Build, Finding, Pieces, Values
 _ROUNDING_CEILING, _LEAST_CEILING_IN_STEPS = 0.1, 8
 _FLOAT_CEILING = 10
 # The noise is measured in a few runs, and ours is one more draw of it.
-_NOISE_MARGIN = 3
+_NOISE_MARGIN = 2
 # What summing in another order does to a float32 tensor, as a share of its largest value.
 _FLOAT_NOISE = 2e-6
 
-MAGNIFIES = "the model magnifies rounding too much for its outputs to be trusted"
+_MAGNIFIES = "the model magnifies rounding too much for its outputs to be trusted"
 _FLIPS = "rounding flips: LiteRT moves as far when its floats change in their last bits"
 _FLOAT_SPREAD = "float rounding: LiteRT's own kernels differ by as much"
 
@@ -82,7 +82,13 @@ class Judge:
             failed = [n for n, outputs in enumerate(results) if not _all_match([outputs])]
             findings = list(self.findings([0, *failed]))
             fault = next((finding.where for finding in findings if finding.is_fault), None)
-            if failed and not fault:
+            if (
+                failed
+                and not fault
+                and is_magnified(spread := self._compare(actual, names, self._builtin))
+            ):
+                results = spread  # Past the ceiling, so the slow run of the chain cannot help.
+            elif failed and not fault:
                 chained = [
                     [self.chained(n)[t.index] for t in self.tensors] if n in failed else expected
                     for n, expected in enumerate(self.expected)
@@ -91,7 +97,8 @@ class Judge:
                 if self.rounding.floats or self._are_equal(actual, chained):
                     results = self._compare(actual, names, [*self._noisy, chained])
                 notes = (_explain(findings),)
-        self.failed_call = next((n for n, row in enumerate(results) if not _all_match([row])), 0)
+        refused = [n for n, row in enumerate(results) if not _all_match([row])]
+        self.failed_call = min(refused, key=lambda n: not is_magnified([results[n]]), default=0)
         outputs = tuple(results[self.failed_call])
         if _all_match(results) and not fault:
             return ModelResult("", "passed", outputs, notes=notes)
@@ -147,7 +154,7 @@ class Judge:
             limit = ceiling(theirs, tensor, bool(self.rounding.operators), self.tolerance)
             result = compare(name, ours, theirs, self.tolerance, min(noise, limit))
             if not result.matches and (result.error or np.inf) <= noise:
-                result = replace(result, detail=f"{result.detail}; {MAGNIFIES}")
+                result = replace(result, detail=f"{result.detail}; {_MAGNIFIES}")
             yield result
 
     def _compare_indices(
@@ -169,6 +176,10 @@ class Judge:
         """Runs of LiteRT that differ from the oracle by float rounding alone."""
         if self.rounding.operators:
             return self._disturbed() if self.rounding.floats else []
+        return self._builtin
+
+    @cached_property
+    def _builtin(self) -> list[Calls]:
         try:
             return [self.entry.answers(self.calls, ["builtin"])]
         except LiteRTRefusesError:
@@ -211,6 +222,11 @@ class Judge:
             calls, values = [self.calls[n] for n in alike], [self._values[n] for n in alike]
             self._pieces[alike[0]] = Pieces(self.entry, self.rounding, calls, values, self._build)
         return self._pieces[alike[0]], alike.index(call)
+
+
+def is_magnified(results: Sequence[Sequence[Comparison]]) -> bool:
+    """Whether an output is past the ceiling, though no further off than noise takes it."""
+    return any(comparison.detail.endswith(_MAGNIFIES) for row in results for comparison in row)
 
 
 def _all_match(results: Sequence[Sequence[Comparison]]) -> bool:
