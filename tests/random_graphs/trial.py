@@ -100,7 +100,7 @@ def _attempt(trial):
         model = relay.compile(sample.content, cache=False, **vars(options))
         layers = [layer for kernel in model.library.kernels for layer in kernel.layers]
         rules = frozenset(name for layer in layers for name in (layer.rule, layer.fusion) if name)
-        problems = [*_wrong_answers(model, judge), *_leaks(model, sample)]
+        problems = [*_wrong_answers(model, judge), *leaks(model, sample)]
     except Exception:
         problems = [traceback.format_exc(-3)]
     if problems:
@@ -132,7 +132,7 @@ def _wrong_answers(model, judge):
     return [str(f.where) for f in findings if f.is_fault or f.where.opcode in PRODUCTS][:1]
 
 
-def _leaks(model, sample):
+def leaks(model, sample):
     """What an extreme pixel does to outputs that it is not connected to, and to the next run."""
     first, *rest = sample.inputs(0)
     before = list(model(first, *rest).values())

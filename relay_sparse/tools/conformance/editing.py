@@ -93,9 +93,10 @@ class _Editor:
         from ai_edge_litert import schema_py_generated
         from ai_edge_litert.tools import flatbuffer_utils
 
-        self.schema, self._files = schema_py_generated, flatbuffer_utils
+        self.schema: Any = schema_py_generated
+        self._files: Any = flatbuffer_utils
         self._index = entry.signature.subgraph.index
-        self.model: Any = flatbuffer_utils.read_model_from_bytearray(entry.content)
+        self.model: Any = self._files.read_model_from_bytearray(entry.content)
         self.graph: Any = self.model.subgraphs[self._index]
         self.graph.inputs = list(entry.signature.subgraph.inputs)
 
