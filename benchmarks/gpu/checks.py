@@ -1,12 +1,14 @@
 """What the bundle demands of a library: its answers, on any stream and from several threads."""
 
 import contextlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tvm
 import tvm_ffi
 
+CORES = len(os.sched_getaffinity(0))
 _CALLERS = 4
 _SPARE_BYTES = 1 << 30
 
@@ -44,7 +46,7 @@ def concurrent_calls(library, device, item, path):
 
     def call(number):
         with new_stream(device) if number % 2 else contextlib.nullcontext():
-            recorded_calls(library.instantiate(device), item, path)
+            recorded_calls(library.instantiate(device, CORES), item, path)
 
     with ThreadPoolExecutor(_CALLERS) as pool:
         list(pool.map(call, range(2 * _CALLERS)))

@@ -7,7 +7,6 @@ import gzip
 import importlib
 import importlib.util
 import json
-import os
 import tempfile
 import traceback
 import warnings
@@ -91,7 +90,7 @@ def measure(executor, peers, workload, bandwidth, profile):
 
 def measure_scaling(library, inputs):
     """A CPU model on 1, 2, 4... threads, and on every core."""
-    cores, seconds = len(os.sched_getaffinity(0)), {}
+    cores, seconds = checks.CORES, {}
     for threads in sorted({cores, *(1 << n for n in range(cores.bit_length()))}):
         executor = library.instantiate(tvm.cpu(), threads)
         run(executor, inputs)
@@ -109,7 +108,8 @@ def run_item(stem, item, device, bandwidth, options):
     """Check one library, and give its figures."""
     library, answers = load(Path(f"{stem}.so.gz")), Path(f"{stem}.npz")
     device = tvm.cpu() if item.get("on_cpu") else device
-    executor, workload, peers = library.instantiate(device), WORKLOADS.get(item.get("workload")), {}
+    executor = library.instantiate(device, checks.CORES)
+    workload, peers = WORKLOADS.get(item.get("workload")), {}
     if workload is not None:
         peers = check_workload(executor, workload, device != tvm.cpu() and not options.check_only)
     elif item.get("fills_memory"):

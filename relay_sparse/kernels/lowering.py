@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from tvm.target import Target
 
-# Whether our pipeline is lowering it, which will write its loops after fusion.
+# True in our pipeline, which schedules kernels after fusion; false under plain `tvm.compile`.
 scheduled_later = ContextVar("scheduled_later", default=False)
 
 

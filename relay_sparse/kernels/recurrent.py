@@ -192,7 +192,7 @@ class IntegerCell:
         def finish(position: int) -> None:
             gate, start = self.gates[position], position * size
             with k.loop(start, start + size) as i:
-                # A layer norm takes the bias itself.
+                # With a layer norm, the bias is added after normalising.
                 total = gates[i] if gate.norm else gates[i] + a["bias"][i]
                 gates[i] = _int16(fixed_point.rescale(total, *gate.input))
                 gates[i] = _int16(gates[i] + fixed_point.rescale(recurrent[i], *gate.recurrent))

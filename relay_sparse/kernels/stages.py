@@ -35,7 +35,7 @@ from .scalars import (
 )
 
 SCHEDULED = "tirx.is_scheduled"
-# A producer read at several places is copied to each, up to this many expression nodes in all.
+# A producer that is read in several places is inlined if the copies total this many nodes or less.
 _INLINE_NODES = 400
 _STOCK_REDUCERS = {
     tirx.Add: reducers.SUM,

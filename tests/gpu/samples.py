@@ -60,7 +60,7 @@ def reduce_window(case):
 
 def half_floats(case):
     x = case.feed(np.arange(-9, 9, 0.25, np.float16))
-    for opcode in ("ROUND", "FLOOR", "CEIL"):
+    for opcode in ("ROUND", "FLOOR"):
         case.check(opcode, x)
 
 

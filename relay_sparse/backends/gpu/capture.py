@@ -16,8 +16,10 @@ _MIN_KERNELS = 4
 
 @tvm.transform.module_pass(opt_level=0, name="relay_sparse.capture_graphs")
 def capture_graphs(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-    """Add a variant with graphs of each exported function. The function itself stays as it is,
-    for the stock runtime and for instruments, which cannot see into a graph."""
+    """Give each exported function a variant that uses graphs.
+
+    The function itself stays, for the stock runtime and for instruments, which must see each call.
+    """
     variants = tvm.IRModule(
         {name: each for name, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)}
     )
@@ -26,7 +28,7 @@ def capture_graphs(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tv
         if _is_worth_capturing(mod, function):
             name = cuda_graphs.variant_of(function.attrs["global_symbol"])
             copy = _Fence(mod).visit_expr(relax.utils.copy_with_new_vars(function))
-            # With `num_input`, TVM would take the later parameters never to move.
+            # With `num_input`, TVM would assume that later parameters keep their addresses.
             variants[name] = copy.without_attr("num_input").with_attr("global_symbol", name)
     with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
         variants = relax.transform.RewriteCUDAGraph()(variants)
@@ -56,7 +58,7 @@ def _kernel(mod: tvm.IRModule, call: relax.Call) -> tirx.PrimFunc | None:
 
 
 def _only_launches(kernel: tirx.PrimFunc) -> bool:
-    """A graph cannot replay a host's check, and would outlive a kernel's temporary memory."""
+    """Whether a graph can hold it: replaying runs no host code, to check a flag or allocate."""
     buffers = [each.buffer for each in find_all(kernel.body, tirx.AllocBuffer)]
     buffers += [b for block in find_all(kernel.body, tvm.s_tir.SBlock) for b in block.alloc_buffers]
     has_workspace = any(buffer.scope() == "global" for buffer in buffers)

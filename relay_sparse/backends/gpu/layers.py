@@ -165,7 +165,7 @@ def _window_load(
     if not any(window.padding):
         place = (image * before.height + y) * before.width + x
         return load_lanes(k, source, place * groups + group, lanes)
-    # Loading from the nearest pixel, and not branching, lets all of a window's loads overlap.
+    # In the padding, load the nearest pixel and discard it: without a branch, loads can overlap.
     row, column = (
         tirx.max(smaller(index, extent - 1), 0)
         for index, extent in ((y, before.height), (x, before.width))

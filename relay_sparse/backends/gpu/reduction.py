@@ -119,7 +119,7 @@ def emit_reduction(k: DeviceKernel, stage: Stage, store: Store) -> None:
     usual = _plan(machine, estimate(results), estimate(length), along_rows)
     if static(length) is not None:
         return run(fold, usual)
-    # An open length may turn out tiny or huge, and the plans for those differ most.
+    # For a length known only at run time, emit one plan for short rows and one for long ones.
     short = _plan(machine, estimate(results), 4 * split_above, along_rows)
     long = _plan(machine, static(results) or 1, 1 << 22, along_rows)
     is_long = tirx.all(length > threads * split_above, as_index(larger(results, 1)) < threads)
@@ -148,7 +148,8 @@ def _plan(machine: Machine, results: int, length: int, along_rows: bool) -> _Pla
     results = max(results, 1)
     wanted = next_power_of_two(ceil_div(machine.resident_threads, results))
     if along_rows:
-        # A team reads whole cache lines, and larger teams keep the last wave of blocks short.
+        # A quarter of a warp reads a whole 32-byte sector. Long rows get larger teams, so that
+        # no block runs much longer than the others.
         team = max(wanted, machine.warp_threads // 4, length // split_above)
         team = min(floor_power_of_two(min(team, length // 4)), threads)
     else:

@@ -1,4 +1,4 @@
-"""Give any fused function its launches."""
+"""Schedule any fused function for a GPU: each of its stages becomes one or more launches."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -33,9 +33,9 @@ def schedule(function: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
     views = {each.buffer: each for each in find_all(root.body, tirx.DeclBuffer)}
     temporaries = set(root.alloc_buffers)
     private = {view for view, each in views.items() if _variables(each.data) & temporaries}
-    # A temporary that only stages use may be dropped when its one reader joins its reduction.
-    seen_whole = _variables([part for part in parts if not isinstance(part, Stage)])
-    private -= {view for view, each in views.items() if _variables(each.data) & seen_whole}
+    # A reduction can take in its reader only if it writes a temporary that no extern uses.
+    in_externs = _variables([part for part in parts if not isinstance(part, Stage)])
+    private -= {view for view, each in views.items() if _variables(each.data) & in_externs}
 
     statements = []
     while parts:
