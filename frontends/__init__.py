@@ -1,7 +1,7 @@
 """The TFLite importer."""
 
 from .converter import OperatorConverter
-from .importer import from_tflite
+from .importer import from_tflite, import_signatures
 from .node import Input, Node
 from .summary import ModelSummary, SignatureSummary, TensorSummary, describe
 from .table import has_user_operators, register_operator
@@ -16,5 +16,6 @@ __all__ = [
     "describe",
     "from_tflite",
     "has_user_operators",
+    "import_signatures",
     "register_operator",
 ]

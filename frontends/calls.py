@@ -5,6 +5,7 @@ A dataflow block may call a function but may not branch, so every branch is a sm
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,10 +13,10 @@ from functools import partial
 import tvm
 from tvm import relax, tirx
 
-from relay_sparse.kernels.scalars import INDEX, Expr, as_index
+from relay_sparse.kernels.scalars import INDEX, Expr, as_index, static
+from relay_sparse.kernels.signals import LOOP_ATTRIBUTE, interruptible_less
 
 from .graph import Graph, Value
-from .interrupts import interruptible_less
 from .symbolic import is_static
 
 # A tensor's dtype and shape. None is an extent that each call may choose.
@@ -114,6 +115,8 @@ def repeat(graph: Graph, step: tvm.ir.GlobalVar, kinds: Sequence[Kind]) -> tvm.i
     tree, whose depth grows with the logarithm of the number of steps:
 
         run(level, end, x) = run(level + 1, end, run(0, level, step(x))) if level < end else x
+
+    A native entry sees the function's attribute, and makes a plain loop of it.
     """
     builder = graph.builder
     level, end = tirx.Var("level", INDEX), tirx.Var("end", INDEX)
@@ -144,7 +147,9 @@ def repeat(graph: Graph, step: tvm.ir.GlobalVar, kinds: Sequence[Kind]) -> tvm.i
 
     builder.begin_scope(parameters)
     body = _sequence(builder, lambda: only_if(carried[0], advance_if_below_end))
-    builder.update_func(run, relax.Function(parameters, builder.normalize(body), returned))
+    shapes = [[None if n is None else static(n) for n in shape] for _, shape in kinds]
+    function = relax.Function(parameters, builder.normalize(body), returned)
+    builder.update_func(run, function.with_attr(LOOP_ATTRIBUTE, json.dumps(shapes)))
     builder.end_scope()
 
     operands = _parameters(kinds)

@@ -1,13 +1,13 @@
 """Sparse operators, reducers and pruned TFLite models for Apache TVM.
 
-Names load on first use, so a process that only runs a compiled model never imports the importer
-or the passes.
+Names load on first use, so a process that only runs a compiled model never imports the importer,
+the passes or TVM's Python package.
 """
 
 import importlib
 from typing import Any as _Any
 
-import tvm
+from .registration import register_with_tvm
 
 __version__ = "0.1.0"
 
@@ -37,14 +37,15 @@ _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for nam
 
 __all__ = [*_SUBMODULES, *_MODULE_OF]
 
-# A saved module names our operators, so they must be registered before it is loaded. A TVM with
-# only its runtime has no `relax`, and needs none of them.
-if hasattr(tvm, "relax"):
-    importlib.import_module(".ops", __name__)
-    importlib.import_module(".backends.standalone", __name__)
+# These need no TVM to run a compiled model.
+_LIGHT_NAMES = ("compile", "load_module", "InvalidModelError")
+
+register_with_tvm()
 
 
 def __getattr__(name: str) -> _Any:
+    if name in __all__ and name not in _LIGHT_NAMES:
+        importlib.import_module("tvm")  # With the operators, before any module that they need.
     if name in _SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
     if name in _MODULE_OF:

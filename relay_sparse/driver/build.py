@@ -1,5 +1,6 @@
 """`build`: from a Relax module and its weights to a library."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,9 +18,11 @@ from ..runtime.arrays import checked
 from ..runtime.files import PathLike
 from ..runtime.library import Library
 from ..runtime.locks import BUILD_LOCK
+from ..runtime.native import NativeCode
 from ..runtime.threads import resolve_threads
+from ..runtime.vm_files import built_code
 from .linking import write_library
-from .manifest_writer import make_manifest, model_description, with_manifest
+from .manifest_writer import library_manifest, make_manifest, model_description, with_manifest
 
 
 class BuiltLibrary(Library):
@@ -35,15 +38,24 @@ class BuiltLibrary(Library):
         threads: int | None = None,
         name: str = "default",
     ) -> None:
-        manifest = make_manifest(ir_mod["main"], target, threads)
+        manifest = library_manifest(ir_mod, target, threads)
         self.ir_mod = ir_mod
         self.target = target
         self.kernels: list[KernelReport] = []
         with BUILD_LOCK:
             self.executable = compile_module(
-                with_manifest(ir_mod, manifest), target, threads=threads, report=self.kernels
+                with_manifest(ir_mod, manifest),
+                target,
+                threads=threads,
+                report=self.kernels,
+                manifest=manifest,
             )
         super().__init__(self.executable.mod, manifest, name)
+
+    @functools.cached_property
+    def native(self) -> NativeCode | None:
+        with BUILD_LOCK:  # LLVM compiles the module now.
+            return built_code(self.runtime_module) if self.target.kind.name == "llvm" else None
 
     def export_library(
         self, file_name: PathLike, fcompile: Any = None, addons: Any = None, **options: Any

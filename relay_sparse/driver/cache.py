@@ -14,20 +14,16 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import platformdirs
-import tvm
-import tvm_ffi
-from tvm.runtime import Module
-from tvm.support import cc
 
 from ..errors import InvalidModelError
-from ..runtime import elf
+from ..runtime import elf, tvm_libraries
 from ..runtime.files import STAGING_PREFIX, PathLike, replacing
-from ..runtime.library import open_checked_file
-from .linking import write_library
+
+Loaded = TypeVar("Loaded")
 
 _DEFAULT_MEGABYTES = 2048
 _ENTRY_PATTERN = "[0-9a-f]" * 64 + ".so"
@@ -54,7 +50,7 @@ def entry_for(model: bytes, options: dict[str, Any]) -> Path | None:
     description = {
         "model": hashlib.sha256(model).hexdigest(),
         "options": options,
-        "versions": [tvm.__version__, tvm_ffi.__version__, np.__version__],
+        "versions": [*_tvm_versions(), np.__version__],
         "source": _source_digest(),
         "cuda": {name: value for name, value in os.environ.items() if name.startswith("TVM_CUDA_")},
     }
@@ -63,18 +59,21 @@ def entry_for(model: bytes, options: dict[str, Any]) -> Path | None:
 
 
 def load_or_build(
-    entry: Path | None, build: Callable[[], Module], on_link: Callable[[], None] = lambda: None
-) -> Module:
-    """The module in `entry`. If that is absent or damaged, what `build` returns is stored there."""
-    if entry is None:
-        return build()
-    if (cached := _load(entry)) is not None:
+    entry: Path | None,
+    load: Callable[[Path], Loaded],
+    build: Callable[[], tuple[Loaded, Any]],
+    on_link: Callable[[], None] = lambda: None,
+) -> Loaded:
+    """`load(entry)`. If that is absent or damaged, `build` gives its like and a module to store."""
+    if entry is not None and (cached := _load(entry, load)) is not None:
         return cached
-    built = build()
+    built, module = build()
+    if entry is None:
+        return built
     on_link()
-    if store_entry(entry, built):
+    if store_entry(entry, module):
         # The file's code is ready to run, where the built module has still to be compiled.
-        cached = _load(entry)
+        cached = _load(entry, load)
         trim_cache()
     return built if cached is None else cached
 
@@ -89,8 +88,12 @@ def copy_entry(entry: Path, destination: PathLike) -> bool:
     return True
 
 
-def store_entry(entry: Path, module: Module) -> bool:
+def store_entry(entry: Path, module: Any) -> bool:
     """Write `entry`. A failure is only a warning."""
+    from tvm.support import cc
+
+    from .linking import write_library
+
     try:
         if cc.get_cc() is None:
             raise FileNotFoundError("there is no C compiler to link it")
@@ -103,13 +106,13 @@ def store_entry(entry: Path, module: Module) -> bool:
     return True
 
 
-def _load(entry: Path) -> Module | None:
+def _load(entry: Path, load: Callable[[Path], Loaded]) -> Loaded | None:
     if (file := _open(entry)) is not None:
         with (
             file,
             contextlib.suppress(OSError, InvalidModelError),
         ):  # Just evicted, perhaps.
-            return open_checked_file(entry)
+            return load(entry)
     return None
 
 
@@ -149,12 +152,21 @@ def trim_cache() -> None:
 
 
 @functools.cache
+def _tvm_versions() -> list[object]:
+    """From the files, since importing TVM or `importlib.metadata` would take longer than a load."""
+    libraries = tvm_libraries.FFI, tvm_libraries.RUNTIME
+    records = {x.name for path in libraries for x in path.parents[2].glob("apache_tvm*.dist-info")}
+    return [*sorted(records), *(path.stat().st_size for path in libraries)]
+
+
+@functools.cache
 def _source_digest() -> str:
     """Covers the version number, and also edits to a checkout."""
-    package = Path(__file__).parent.parent
+    package = str(Path(__file__).parent.parent)
     digest = hashlib.sha256()
     for folder, subfolders, files in os.walk(package, followlinks=True):
-        subfolders.sort()
-        for path in (Path(folder, name) for name in sorted(files) if name.endswith(".py")):
-            digest.update(f"{path.relative_to(package)}\0".encode() + path.read_bytes())
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for path in (f"{folder}/{name}" for name in sorted(files) if name.endswith(".py")):
+            with open(path, "rb", buffering=0) as file:
+                digest.update(f"{path.removeprefix(package)}\0".encode() + file.read())
     return digest.hexdigest()

@@ -18,6 +18,7 @@ from ..ops.csr import product
 from ..passes.pipeline import compile_module
 from ..runtime import cuda
 from ..runtime.locks import BUILD_LOCK, new_executor_lock
+from ..runtime.vm_files import open_checked_file
 from . import cache
 
 
@@ -27,11 +28,12 @@ def on_cpu(dtype: str, index_dtype: str, rank: int) -> Callable[..., None]:
     target = resolve_target("llvm")
     entry = cache.entry_for(b"A @ x", {"target": str(target), "kind": [dtype, index_dtype, rank]})
 
-    def build() -> tvm.runtime.Module:
+    def build() -> tuple[tvm.runtime.Module, tvm.runtime.Module]:
         with BUILD_LOCK:
-            return tvm.tirx.build(_cpu_function(target, dtype, index_dtype, rank), target)
+            built = tvm.tirx.build(_cpu_function(target, dtype, index_dtype, rank), target)
+        return built, built
 
-    module = cache.load_or_build(entry, build)
+    module = cache.load_or_build(entry, open_checked_file, build)
     with new_executor_lock():  # A module that is not from the cache is compiled now.
         return module["main"]
 

@@ -14,14 +14,14 @@ from ..runtime.model import order_arguments
 from ..runtime.trace import traced
 from .build import build
 
-_KINDS = ("graph", "debug", "vm")
+_KINDS = ("graph", "aot", "debug", "vm")
 
 
 class Evaluator:
     """All kinds run the same code and allow dynamic shapes.
 
-    "graph" returns CPU tensors, and the others tensors on the device. "debug" instruments the VM:
-    it waits for each kernel, and a failure says which kernel it came from.
+    "graph" and "aot" return CPU tensors, and the others tensors on the device. "debug" instruments
+    the VM: it waits for each kernel, and a failure says which kernel it came from.
     """
 
     def __init__(
@@ -62,9 +62,10 @@ class Evaluator:
 
     def _callable(self, mod: tvm.IRModule) -> Callable[..., Any]:
         library = build(mod, **self._build_options)
-        executor = library.instantiate(self.device)
+        instantiate = library.instantiate_vm if self.kind == "debug" else library.instantiate
+        executor: Any = instantiate(self.device)
         result_type = library.ir_mod["main"].ret_ty
-        home = tvm.cpu() if self.kind == "graph" else executor.device
+        home = tvm.cpu() if self.kind in ("graph", "aot") else executor.device
 
         def call(*arrays: Any, **named: Any) -> Any:
             with executor.lock:

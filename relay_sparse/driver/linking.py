@@ -48,6 +48,9 @@ def write_library(
     def link_from_disk(destination: str, objects: list[str], **link_options: Any) -> None:
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(workspace_dir or temporary)
+            for each in map(Path, objects):
+                if each.stem == "devc":
+                    elf.align_weights(each)
             copies = [str(shutil.copyfile(each, folder / Path(each).name)) for each in objects]
             try:
                 linker(destination, [*(addons or ()), *copies], **link_options)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -9,6 +10,7 @@ from tvm import relax
 from tvm.target import Target
 
 from ..backends import targets
+from ..errors import UnsupportedOperatorError
 from ..runtime.manifest import (
     COMPLEX,
     FORMAT,
@@ -46,8 +48,12 @@ def make_manifest(function: relax.Function, target: Target, threads: int | None)
     remaining = iter(parameters)
     inputs = [TensorSpec(**_fields(entry, next(remaining)[1])) for entry in model["inputs"]]
     states = [
-        StateSpec(**_fields(entry, next(remaining)[1]), initial=entry["initial"])
-        for entry in model["states"]
+        StateSpec(
+            **_fields(entry, next(remaining)[1]),
+            initial=entry["initial"],
+            key=entry.get("key", str(position)),
+        )
+        for position, entry in enumerate(model["states"])
     ]
     weights = [TensorSpec(**_fields({"name": name}, ty)) for name, ty in remaining]
     outputs = [
@@ -65,7 +71,26 @@ def make_manifest(function: relax.Function, target: Target, threads: int | None)
         architecture=targets.architecture(target if target.kind.name == "llvm" else target.host),
         cpu_features=tuple(sorted(targets.cpu_features(target))),
         threads=threads,
+        signature=model.get("signature"),
+        refused=tuple(model.get("refused", {}).items()),
     )
+
+
+def library_manifest(mod: tvm.IRModule, target: Target, threads: int | None) -> Manifest:
+    """Describe `main`, and the functions of the other signatures that it lists."""
+    others = (
+        replace(make_manifest(mod[name], target, threads), function=name)
+        for name in (model_description(mod["main"]) or {}).get("others", ())
+    )
+    manifest = replace(make_manifest(mod["main"], target, threads), others=tuple(others))
+    states = manifest.all_states()
+    for spec in (spec for entry in manifest.entries for spec in entry.states):
+        if spec.describe() != states[spec.key].describe():
+            raise UnsupportedOperatorError(
+                f"signatures give the variable {spec.name!r} different shapes or types; "
+                "choose one of them with `signature`"
+            )
+    return manifest
 
 
 def with_manifest(mod: tvm.IRModule, manifest: Manifest) -> tvm.IRModule:

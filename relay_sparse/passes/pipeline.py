@@ -16,12 +16,13 @@ from ..backends.gpu import steps as gpu
 from ..backends.targets import TargetLike, resolve_target
 from ..ir.origins import KernelReport, LayerChoice, Origins
 from ..kernels.lowering import is_gpu, scheduling_after_fusion
+from ..runtime.manifest import Manifest
 from ..runtime.threads import on_one_thread, resolve_threads
 from .expand_compounds import expand_compounds
 from .fold_constants import fold_constants
+from .native import NativeEntries
 from .order_bindings import order_bindings
 from .resize_last import resize_last
-from .split_static import split_static
 
 __all__ = ["KernelReport", "LayerChoice", "compile_module", "pipeline"]
 
@@ -39,11 +40,19 @@ def pipeline(
     `threads` is how many CPU threads to plan for; the code runs on any number. `report` receives
     one entry per kernel call, and `dump_dir` the module after each step.
     """
-    resolved = resolve_target(target)
+    return _pipeline(resolve_target(target), threads, report, dump_dir)
 
+
+def _pipeline(
+    target: Target,
+    threads: int | None,
+    report: list[KernelReport] | None,
+    dump_dir: str | os.PathLike[str] | None = None,
+    native: NativeEntries | None = None,
+) -> tvm.transform.Pass:
     def run(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        with resolved, scheduling_after_fusion():
-            for number, (name, step) in enumerate(_steps(resolved, threads, report).items()):
+        with target, scheduling_after_fusion():
+            for number, (name, step) in enumerate(_steps(target, threads, report, native).items()):
                 mod = step(mod)
                 if dump_dir is not None:
                     Path(dump_dir).mkdir(parents=True, exist_ok=True)
@@ -58,15 +67,23 @@ def compile_module(
     target: TargetLike = "llvm",
     threads: int | None = None,
     report: list[KernelReport] | None = None,
+    manifest: Manifest | None = None,
 ) -> tvm.runtime.Executable:
+    """For a CPU, the entries that `manifest` describes become native functions too."""
     resolved = resolve_target(target)
-    build = gpu.build if is_gpu(resolved) else relax.build
     with resolved:
+        if manifest and not is_gpu(resolved):
+            native = NativeEntries(manifest, resolved)
+            return native.build(_pipeline(resolved, threads, report, native=native)(mod))
+        build = gpu.build if is_gpu(resolved) else relax.build
         return build(mod, resolved, relax_pipeline=pipeline(resolved, threads, report))
 
 
 def _steps(
-    target: Target, threads: int | None, report: list[KernelReport] | None
+    target: Target,
+    threads: int | None,
+    report: list[KernelReport] | None,
+    native: NativeEntries | None = None,
 ) -> dict[str, Pass]:
     origins = Origins()
     backend = (gpu if is_gpu(target) else cpu).backend(target, resolve_threads(threads), origins)
@@ -101,8 +118,10 @@ def _steps(
         "report": write_report,
         "drop_unused": transform.DeadCodeElimination(),
         "schedule": _each_kernel(backend.schedule),
-        "plan_memory": _sequence(*stock.dataflow_lower_passes(target)[1:], *backend.finalize),
-        **({} if is_gpu(target) else {"split_static": split_static}),
+        "allocate": _sequence(*stock.dataflow_lower_passes(target)[1:]),
+        **({"native_entries": native.translate} if native else {}),
+        "plan_memory": _sequence(*backend.finalize),
+        **({"share_weights": native.share_weights} if native else {}),
     }
 
 
@@ -126,7 +145,7 @@ def _evaluate(mod: tvm.IRModule) -> list[tvm.runtime.Tensor]:
     """Run a module of constants here, whatever the target of the build that needs them."""
     host = resolve_target("llvm")
     steps = _steps(host, 1, None)
-    del steps["fold_constants"], steps["split_static"]
+    del steps["fold_constants"]
     with host:
         for step in steps.values():
             mod = step(mod)

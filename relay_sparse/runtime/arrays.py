@@ -1,11 +1,13 @@
 """Checks and conversions for the arrays that users pass in."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tvm.runtime import Tensor
 
 from .manifest import COMPLEX, COMPLEX_BITS, TensorSpec, describe
+
+if TYPE_CHECKING:
+    from tvm.runtime import Tensor
 
 
 def checked(value: Any, spec: TensorSpec, key: str) -> Any:
@@ -15,7 +17,7 @@ def checked(value: Any, spec: TensorSpec, key: str) -> Any:
     """
     if not hasattr(value, "dtype"):
         value = convert_safely(np.asarray(value), spec.dtype, key)
-    elif not isinstance(value, Tensor):
+    elif not hasattr(value, "copyto"):  # As a TVM tensor has.
         value = np.asarray(value)
         value = value.astype(value.dtype.newbyteorder("="), copy=False)
     problem = None
@@ -34,7 +36,7 @@ class ComplexTensor:
 
     dtype = COMPLEX
 
-    def __init__(self, bits: Tensor) -> None:
+    def __init__(self, bits: "Tensor") -> None:
         self.bits = bits
         self.shape = bits.shape
 

@@ -9,6 +9,7 @@ cannot pass for one that never had a checksum. `strip` removes both marks.
 """
 
 import hashlib
+import mmap
 import os
 import platform
 import struct
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import InvalidModelError
+from .manifest import WEIGHTS_MARK
 
 MAGIC = b"\x7fELF"
 _HEADER_BYTES = 64
@@ -23,6 +25,9 @@ _MARK = b"\0relay-sparse 1\0"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _TRAILER_BYTES = len(_MARK) + _DIGEST_BYTES
 _CHUNK_BYTES = 1 << 20
+# Of a 64-bit section: its type, offset, size and alignment. Of a symbol: its section and value.
+_SECTION, _SYMBOL = struct.Struct("<4xI16xQQ8xQ8x"), struct.Struct("<4xBxHQQ")
+_SYMBOL_TABLE, _OBJECT, _WEIGHTS_ALIGNMENT = 2, 1, 64
 _MACHINES = {40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 
 
@@ -44,6 +49,35 @@ def add_checksum(path: Path) -> None:
         file.seek(position)
         file.write(struct.pack(layout, moved_to))
         file.write(_digest(file, end))
+
+
+def align_weights(path: Path) -> None:
+    """Edit the object file that holds the VM's bytes, so that the weights in them end up aligned.
+
+    Then they are used where the file is mapped. Their section is made to start a little earlier,
+    at a multiple of 64 bytes before them, and its one symbol moves along by as much.
+    """
+    with path.open("r+b") as file:
+        if not file.read(_HEADER_BYTES).startswith(MAGIC + b"\2\1"):
+            return
+        with mmap.mmap(file.fileno(), 0) as data:
+            start, length = _section_table(data[:_HEADER_BYTES])
+            headers = range(start, start + length, _SECTION.size)
+            sections = [_SECTION.unpack_from(data, at) for at in headers]
+            [(_, table, size, _)] = (x for x in sections if x[0] == _SYMBOL_TABLE)
+            symbols = {
+                at: _SYMBOL.unpack_from(data, at) for at in range(table, table + size, _SYMBOL.size)
+            }
+            objects = [(at, x) for at, x in symbols.items() if x[0] & 0xF == _OBJECT]
+            weights = data.find(WEIGHTS_MARK.encode())
+            if len(objects) != 1 or weights < 0:
+                return
+            [(symbol, (_, number, value, _))] = objects
+            _, offset, size, _ = sections[number]
+            padding = (offset - weights) % _WEIGHTS_ALIGNMENT
+            struct.pack_into("<QQ", data, headers[number] + 24, offset - padding, size + padding)
+            struct.pack_into("<Q", data, headers[number] + 48, _WEIGHTS_ALIGNMENT)
+            struct.pack_into("<Q", data, symbol + 8, value + padding)
 
 
 def require_intact(file: BinaryIO, name: Path, *, needs_checksum: bool = False) -> bool:

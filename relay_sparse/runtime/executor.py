@@ -1,12 +1,11 @@
-"""One instance of a compiled model: a Relax VM, its input buffers and its latest outputs."""
+"""One instance of a compiled model: its input buffers and its latest outputs, as TVM's tensors."""
 
 import contextlib
-import functools
 import math
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,9 +20,8 @@ from .locks import new_executor_lock
 from .manifest import (
     COMPLEX,
     COMPLEX_BITS,
-    COMPUTE_FUNCTION,
     FORMAT_FUNCTION,
-    PREPARE_FUNCTION,
+    Manifest,
     Names,
     StateSpec,
     TensorSpec,
@@ -35,23 +33,6 @@ if TYPE_CHECKING:
 
 CPU = tvm.cpu().dlpack_device_type()
 _NO_VIEW = (None, None, None)
-_PLANNED_FUNCTION = "relay_sparse_planned"
-
-
-@dataclass(slots=True)
-class Plan:
-    """A static model's tensors, made once for its input buffers. A run is then only kernels."""
-
-    kernels: Callable[[], None]
-    outputs: list[Tensor]
-    # For a model of one kernel, a call of it, which needs no VM and so no lock.
-    sole_kernel: Callable[[], None] | None
-    # That call, while it is all that another run would have to do.
-    rerun: Callable[[], None] | None = None
-    # The outputs that `get_output` has given away, by position.
-    given: dict[int, Tensor] = field(default_factory=dict)
-    # NumPy's view of each output, with its key, once a caller has needed them.
-    views: list[tuple[str, np.ndarray]] | None = None
 
 
 class Executor:
@@ -60,88 +41,39 @@ class Executor:
     A slot is an input or a weight that was not bound at build time. Inputs come first.
     """
 
-    _has_local_memory = False
+    lock: "threading.RLock"
 
-    def __init__(self, library: "Library", device: Device, threads: int | None = None) -> None:
+    def __init__(
+        self, library: "Library", manifest: Manifest, device: Device, threads: int | None = None
+    ) -> None:
         self.library = library
-        self.manifest = manifest = library.manifest
+        self.manifest = manifest
         self.device = device
         self.threads = resolve_threads(manifest.threads if threads is None else threads)
-        is_local = library.runtime_module.kind != "rpc"
-        runs_here = is_local and manifest.target == "llvm"
-        self._backoff = Backoff(self.threads if runs_here else 1)
         self.slots = manifest.inputs + manifest.weights
         self.input_names = Names(self.slots, "input")
         self.output_names = Names(manifest.outputs, "output")
-
-        # The pool reuses a block only for a request of the same size. Were sizes to vary from run
-        # to run, it would grow without limit; on a GPU, TVM empties it when memory runs out.
-        pooled = manifest.static or manifest.device_type != CPU
-        allocator = "pooled" if pooled else "naive"
-        # The VM releases the GIL and is not reentrant.
-        self.lock = new_executor_lock()
-        with self.lock:
-            self.vm = cuda.allocating(VirtualMachine, library.runtime_module, device, allocator)
-        self._has_local_memory = is_local
-        self._main = self._entry_point()
-        self._is_plannable = not manifest.states and self._has_plan_functions()
-        self.plan: Plan | None = None
-        # The VM holds on to its last result until some other function returns.
-        self._release_result = self.vm[FORMAT_FUNCTION]
-
-        first_weight = len(manifest.inputs) + len(manifest.states)
-        self._state_arguments = slice(len(manifest.inputs), first_weight)
-        self._argument_of = [
-            *range(len(manifest.inputs)),
-            *range(first_weight, first_weight + len(manifest.weights)),
-        ]
-        self.arguments: list[Any] = [None] * (first_weight + len(manifest.weights))
+        self.inputs: list[Any] = [None] * len(self.slots)
         self._unset = set(range(len(self.slots)))
         self._borrowed: set[int] = set()
         # For a slot whose buffer is ours and in main memory, NumPy's view, shape and dtype.
         self._views: list[tuple[Any, Any, Any]] = [_NO_VIEW] * len(self.slots)
         self._outputs: list[Tensor] | None = None
         self._has_run = False
-        self.can_view_outputs = all(map(self._can_view, manifest.outputs))
+        # The outputs that every run writes to the same tensor, by position.
+        self._steady: dict[int, Tensor] = {}
         # Tensors that `get_output` has given away, and that each run must copy its outputs to.
         self._mirrors: dict[int, Tensor] = {}
         self._complex = [i for i, spec in enumerate(manifest.outputs) if spec.dtype == COMPLEX]
-        self.reset_state()
 
-    def __del__(self) -> None:
-        if self._has_local_memory and not sys.is_finalizing():
-            vars(self).clear()  # The tensors go back to TVM's pool, which never shrinks by itself.
-            free_unused_memory()
+    def reset_state(self) -> None:
+        raise NotImplementedError
 
-    def _entry_point(self) -> Callable[..., Any]:
-        return cuda.entry_point(self.vm, "main", self.device)
+    def _compute(self) -> list[Tensor]:
+        raise NotImplementedError
 
-    def _has_plan_functions(self) -> bool:
-        return bool(self.vm.module.implements_function(COMPUTE_FUNCTION))
-
-    def _make_plan(self) -> Plan:
-        result, tensors, sole = self.vm[PREPARE_FUNCTION](*self.arguments)
-        self.vm.save_function(COMPUTE_FUNCTION, _PLANNED_FUNCTION, *tensors, include_return=False)
-        sole_kernel = functools.partial(*sole) if sole else None
-        self.plan = Plan(self.vm[_PLANNED_FUNCTION], self._typed(flatten(result)), sole_kernel)
-        return self.plan
-
-    def _drop_plan(self) -> None:
-        if self.plan:
-            self._mirrors |= self.plan.given
-            self.plan = None
-
-    @contextlib.contextmanager
-    def unplanned(self) -> Iterator[None]:
-        """Have runs call `main` itself, so that an instrument sees each tensor being made."""
-        with self.lock:
-            self._drop_plan()
-            saved = self._main, self._is_plannable
-            self._main, self._is_plannable = self.vm["main"], False
-            try:
-                yield
-            finally:
-                self._main, self._is_plannable = saved
+    def _time(self, device: Device, options: dict[str, Any]) -> BenchmarkResult:
+        raise NotImplementedError
 
     def set_input(self, slot: int, value: Any) -> None:
         """Copy `value` into the slot's buffer."""
@@ -151,7 +83,7 @@ class Executor:
             return
         spec = self.slots[slot]
         value = checked(value, spec, self.input_names.keys[slot])
-        buffer = self.arguments[self._argument_of[slot]]
+        buffer = self.inputs[slot]
         if buffer is None or slot in self._borrowed or buffer.shape != value.shape:
             buffer = cuda.allocating(tvm.runtime.empty, value.shape, str(value.dtype), self.device)
             self._install(slot, buffer, borrowed=False)
@@ -179,8 +111,7 @@ class Executor:
         self._install(slot, tensor, borrowed=True)
 
     def _install(self, slot: int, buffer: Tensor, *, borrowed: bool) -> None:
-        self.arguments[self._argument_of[slot]] = buffer
-        self._drop_plan()
+        self.inputs[slot] = buffer
         self._unset.discard(slot)
         (self._borrowed.add if borrowed else self._borrowed.discard)(slot)
         self._views[slot] = _NO_VIEW
@@ -200,13 +131,7 @@ class Executor:
             if spec.static_shape is None:
                 raise ValueError(f"input {self.input_names.keys[slot]!r} has not been set")
             self.set_input(slot, np.zeros(spec.static_shape, spec.dtype))
-        return self.arguments[self._argument_of[slot]]
-
-    def reset_state(self) -> None:
-        initial = [_initial_value(spec) for spec in self.manifest.states]
-        current, spare = ([self._on_device(array) for array in initial] for _ in range(2))
-        with self.lock:
-            self.arguments[self._state_arguments], self._spare_states = current, spare
+        return self.inputs[slot]
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return cuda.allocating(tvm.runtime.tensor, array, self.device)
@@ -216,30 +141,15 @@ class Executor:
             missing = ", ".join(repr(self.input_names.keys[slot]) for slot in sorted(self._unset))
             raise ValueError(f"these inputs have not been set: {missing}")
 
-    def run(self, advance_state: bool = True) -> list[Tensor]:
+    def run(self) -> list[Tensor]:
         """Run, and keep the results as `outputs`."""
         with self.lock:
             if self._unset:
                 self.require_inputs()
-            had_outputs = self._outputs is not None
             self._outputs, self._has_run = None, True
-            if self._is_plannable:
-                plan = self.plan or self._make_plan()
-                plan.rerun = None
-                self._backoff.run(plan.kernels)
-                outputs = plan.outputs
-                if not self._mirrors:
-                    self._outputs, plan.rerun = outputs, plan.sole_kernel
-                    return outputs
-            else:
-                if had_outputs:
-                    # Back in the pool, their memory serves this run while it is still in cache.
-                    self._release_result()
-                results = flatten(self._backoff.run(self._main, *self.arguments))
-                count = len(self.manifest.outputs)
-                if self._spare_states and advance_state:
-                    self._advance_states(results[count:])
-                outputs = self._typed(results[:count])
+            outputs = self._compute()
+            for position in self._complex:
+                outputs[position] = ComplexTensor(outputs[position])
             for position, mirror in self._mirrors.items():
                 outputs[position].copyto(mirror)
             if self._mirrors:
@@ -249,56 +159,20 @@ class Executor:
 
     def get_output(self, position: int) -> Tensor:
         """An output of the latest run. If its shape is fixed, it follows later runs too."""
-        plan, outputs = self.plan, self._outputs
-        if plan and outputs is plan.outputs and position in plan.given:
-            return plan.given[position]
+        if self._outputs and position in self._steady and position not in self._mirrors:
+            return self._steady[position]
         spec = self.manifest.outputs[position]
         if (shape := spec.static_shape) is None:
             return self.outputs[position]
         latest = self.outputs[position] if self._has_run else None
         if position not in self._mirrors:
-            if plan and outputs is plan.outputs and self._can_give(outputs[position]):
-                return plan.given.setdefault(position, latest)
             dtype = COMPLEX_BITS if spec.dtype == COMPLEX else spec.dtype
             self._mirrors[position] = self._on_device(np.zeros(shape, dtype))
             if latest is not None:
                 latest.copyto(self._mirrors[position])
                 cuda.before_callers_stream(self.device)
-            if plan:
-                plan.rerun = None
         mirror = self._mirrors[position]
         return ComplexTensor(mirror) if spec.dtype == COMPLEX else mirror
-
-    def _can_give(self, output: Tensor) -> bool:
-        """Whether later runs may write to it. A view of an input may be the caller's memory."""
-        return isinstance(output, Tensor) and all(
-            output.data_ptr() != argument.data_ptr() for argument in self.arguments
-        )
-
-    def forget_outputs(self) -> None:
-        """After a `rerun` that failed and left them half written."""
-        self._outputs = None
-        if self.plan:
-            self.plan.rerun = None
-
-    def _typed(self, results: list[Tensor]) -> list[Tensor]:
-        for position in self._complex:
-            results[position] = ComplexTensor(results[position])
-        return results
-
-    def _advance_states(self, states: list[Tensor]) -> None:
-        # A result may be a view of an input or of an old state, so it goes to a second set.
-        old, fresh = self.arguments[self._state_arguments], self._spare_states
-        for buffer, state in zip(fresh, states, strict=True):
-            state.copyto(buffer)
-        self.arguments[self._state_arguments], self._spare_states = fresh, old
-
-    def replay_arguments(self) -> list[Tensor]:
-        """`main`'s arguments: the current inputs, and the state that the latest run began with."""
-        self.require_inputs()
-        arguments = self.arguments.copy()
-        arguments[self._state_arguments] = self._spare_states
-        return arguments
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -322,33 +196,119 @@ class Executor:
 
         return evaluate
 
+
+class VmExecutor(Executor):
+    """Runs on a Relax VM: for a GPU, for debugging, and where a library has no native entry."""
+
+    _has_local_memory = False
+
+    def __init__(
+        self,
+        library: "Library",
+        manifest: Manifest,
+        device: Device,
+        threads: int | None = None,
+        sharing: "VmExecutor | None" = None,
+    ) -> None:
+        super().__init__(library, manifest, device, threads)
+        is_local = library.runtime_module.kind != "rpc"
+        self._backoff = Backoff(self.threads if is_local and manifest.target == "llvm" else 1)
+        self.advances_state = True
+        # Each state, and then the tensor that held it before the latest run, by key.
+        self._states: dict[str, list[Tensor]] = sharing._states if sharing else {}
+        # The VM releases the GIL and is not reentrant.
+        self.lock = sharing.lock if sharing else new_executor_lock()
+        self.vm: VirtualMachine = sharing.vm if sharing else self._new_vm()
+        self._has_local_memory = is_local
+        self._main = self._entry_point()
+        # The VM holds on to its last result until some other function returns.
+        self._release_result = self.vm[FORMAT_FUNCTION]
+        if not sharing:
+            self.reset_state()
+
+    def __del__(self) -> None:
+        if self._has_local_memory and not sys.is_finalizing():
+            vars(self).clear()  # The tensors go back to TVM's pool, which never shrinks by itself.
+            free_unused_memory()
+
+    def _new_vm(self) -> VirtualMachine:
+        # The pool reuses a block only for a request of the same size. Were sizes to vary from run
+        # to run, it would grow without limit; on a GPU, TVM empties it when memory runs out.
+        manifest, module = self.library.manifest, self.library.runtime_module
+        pooled = all(entry.static for entry in manifest.entries) or manifest.device_type != CPU
+        with self.lock:
+            return cuda.allocating(
+                VirtualMachine, module, self.device, "pooled" if pooled else "naive"
+            )
+
+    def sibling(self, manifest: Manifest) -> "VmExecutor":
+        """Another signature, on the same weights and state."""
+        return type(self)(self.library, manifest, self.device, self.threads, sharing=self)
+
+    def _entry_point(self) -> Callable[..., Any]:
+        return cuda.entry_point(self.vm, self.manifest.function, self.device)
+
+    @contextlib.contextmanager
+    def uncaptured(self) -> Iterator[None]:
+        """Have runs replay no CUDA graph, so that an instrument sees each kernel."""
+        with self.lock:
+            saved, self._main = self._main, self.vm[self.manifest.function]
+            try:
+                yield
+            finally:
+                self._main = saved
+
+    def reset_state(self) -> None:
+        initial = {key: _initial_value(x) for key, x in self.library.manifest.all_states().items()}
+        states = {key: [self._on_device(x) for _ in range(2)] for key, x in initial.items()}
+        with self.lock:
+            self._states.update(states)
+
+    def _arguments(self, age: int = 0) -> list[Tensor]:
+        count = len(self.manifest.inputs)
+        states = (self._states[spec.key][age] for spec in self.manifest.states)
+        return [*self.inputs[:count], *states, *self.inputs[count:]]
+
+    def replay_arguments(self) -> list[Tensor]:
+        """`main`'s arguments: the current inputs, and the state that the latest run began with."""
+        self.require_inputs()
+        return self._arguments(age=1)
+
+    def _compute(self) -> list[Tensor]:
+        self._release_result()  # Back in the pool, its memory serves this run while in cache.
+        results = flatten(self._backoff.run(self._main, *self._arguments()))
+        count = len(self.manifest.outputs)
+        if self.manifest.states and self.advances_state:
+            # A result may be a view of an input or of an old state, so it goes to a second tensor.
+            pairs = [self._states[spec.key] for spec in self.manifest.states]
+            for pair, state in zip(pairs, results[count:], strict=True):
+                state.copyto(pair[1])
+            for pair in pairs:
+                pair.reverse()
+        return results[:count]
+
     def _time(self, device: Device, options: dict[str, Any]) -> BenchmarkResult:
-        if self._is_plannable:
-            self.plan = self.plan or self._make_plan()
-            return self.vm.module.time_evaluator(_PLANNED_FUNCTION, device, **options)()
-        name = cuda.fastest_variant(self.vm, "main")
-        return self.vm.module.time_evaluator(name, device, **options)(*self.arguments)
+        name = cuda.fastest_variant(self.vm, self.manifest.function)
+        return self.vm.module.time_evaluator(name, device, **options)(*self._arguments())
 
 
-class RemoteExecutor(Executor):
+class RemoteExecutor(VmExecutor):
     """An executor on the far side of TVM's RPC, which cannot return a tuple from a call."""
 
     def _entry_point(self) -> Callable[..., Any]:
-        vm = self.vm
+        vm, name = self.vm, self.manifest.function
 
         def main(*arguments: Tensor) -> Any:
-            vm.set_input("main", *arguments)
-            vm.invoke_stateful("main")
-            return vm.get_outputs("main")
+            vm.set_input(name, *arguments)
+            vm.invoke_stateful(name)
+            return vm.get_outputs(name)
 
         return main
 
-    def _has_plan_functions(self) -> bool:
-        return False
-
     def _time(self, device: Device, options: dict[str, Any]) -> BenchmarkResult:
-        self.vm.set_input("main", *self.arguments)
-        return self.vm.module.time_evaluator("invoke_stateful", device, **options)("main")
+        name = self.manifest.function
+        self.vm.set_input(name, *self._arguments())
+        return self.vm.module.time_evaluator("invoke_stateful", device, **options)(name)
 
 
 def _initial_value(spec: StateSpec) -> np.ndarray:

@@ -12,7 +12,6 @@ from tvm.runtime.module import BenchmarkResult
 from .executor import Executor
 from .library import Library
 from .manifest import describe
-from .threads import pool
 
 
 class GraphModule:
@@ -60,7 +59,7 @@ class GraphModule:
                 raise ValueError(f"{name!r} was bound at build time; build again to change it")
 
     def set_output_zero_copy(self, key: int | str, value: Tensor) -> None:
-        """Make later runs leave this output in `value`. The VM allocates, so it costs one copy."""
+        """Make later runs leave this output in `value`. It costs one copy."""
         if not isinstance(value, Tensor):
             raise TypeError(f"the destination must be a TVM tensor, got {type(value).__name__}")
         self._destinations[self.module.output_names.position(key)] = value
@@ -68,17 +67,7 @@ class GraphModule:
     def run(self, /, **inputs: Any) -> None:
         if inputs:
             self._assign(self.module.set_input, None, None, inputs)
-        module = self.module
-        plan = module.plan
-        # The executor's own call would cost a small operator more than its kernel does.
-        if plan is not None and plan.rerun is not None and pool.requested == module.threads:
-            try:
-                plan.rerun()
-            except BaseException:
-                module.forget_outputs()
-                raise
-        else:
-            module.run()
+        self.module.run()
         if self._destinations:
             for position, destination in self._destinations.items():
                 self.get_output(position, destination)

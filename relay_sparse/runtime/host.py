@@ -1,12 +1,12 @@
 """The instruction set extensions of this machine, under LLVM's names."""
 
 import functools
+import itertools
 import platform
 from collections.abc import Collection
 from pathlib import Path
 
-import tvm
-
+_MODEL_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", "uarch")
 _SAME_NAME = (
     "ssse3 sse4a popcnt movbe avx avx2 fma f16c bmi2 gfni avx512f avx512cd avx512bw avx512dq "
     "avx512vl avx512ifma avx512vbmi fma4 xop tbm"
@@ -56,10 +56,22 @@ EXTENSIONS: dict[str, dict[str, str]] = {
 
 
 @functools.cache
+def _first_cpu() -> dict[str, str]:
+    with Path("/proc/cpuinfo").open() as lines:
+        fields = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+        return {name.strip(): value.strip() for name, _, value in fields}
+
+
+def cpu_identity() -> list[str]:
+    """Everything by which LLVM and `host_features` tell one kind of CPU from another."""
+    model = [_first_cpu().get(name, "") for name in _MODEL_FIELDS]
+    return [platform.machine(), *model, *sorted(host_features())]
+
+
+@functools.cache
 def host_features() -> frozenset[str]:
     """The extensions that the kernel reports, which in a VM can differ from the CPU model's."""
-    with Path("/proc/cpuinfo").open() as lines:
-        flags = next((line for line in lines if line.startswith(("flags", "Features"))), "").split()
+    flags = (_first_cpu().get("flags") or _first_cpu().get("Features", "")).split()
     known = EXTENSIONS.get(platform.machine(), {})
     return frozenset(feature for feature, flag in known.items() if flag in flags)
 
@@ -71,8 +83,13 @@ def missing_features(features: Collection[str]) -> list[str]:
     """
     missing = set(features) - host_features()
     unreported = missing - EXTENSIONS.get(platform.machine(), {}).keys()
-    detect = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures", allow_missing=True)
-    if unreported and detect is not None:
+    if not unreported:
+        return sorted(missing)
+    try:
+        import tvm
+    except ImportError:  # In a bundle.
+        return sorted(missing)
+    if detect := tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures", allow_missing=True):
         missing -= unreported & {str(name) for name, has in detect().items() if has.value}
     return sorted(missing)
 

@@ -1,37 +1,38 @@
 """A compiled model as a library: making executors from it, and loading it from a file."""
 
-import tempfile
+import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import tvm
-import tvm_ffi
-from tvm.runtime import Device, Module, Tensor
-from tvm.runtime.vm import VirtualMachine
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidModelError
 from . import elf
-from .cuda import load_cuda_runtime, precise_math
-from .executor import CPU, Executor, RemoteExecutor
 from .files import PathLike
 from .host import missing_features, with_unrecorded_features
-from .locks import POOLS_LOCK
-from .manifest import FORMAT_FUNCTION, MANIFEST_FUNCTION, Manifest, check_format
-from .noise import CONSTANT_SCOPES, without_lines
+from .manifest import Manifest
+from .native import NativeCode, load_code
 
+if TYPE_CHECKING:
+    from tvm.runtime import Device, Tensor
+
+    from .executor import Executor, VmExecutor
+
+CPU = 1  # Its DLPack device type.
 _RPC_SESSION_MASK = 128  # A remote device's type is its session times this, plus the real type.
-_NO_GPU = (
+NO_GPU = (
     "this machine has no such GPU, or no driver for it; "
     'use the target "llvm", or compile here and run on a machine that has one'
 )
 
 
 class Library:
-    """`lib["default"](device)` makes an executor, as Relay's factory module does."""
+    """`lib["default"](device)` makes an executor, as Relay's factory module does.
 
-    def __init__(self, module: Module, manifest: Manifest, name: str = "default") -> None:
+    `runtime_module` is TVM's. A file with native entries is opened without it, and without TVM.
+    """
+
+    def __init__(self, module: Any, manifest: Manifest, name: str = "default") -> None:
         self.runtime_module = module
         self.manifest = manifest
         self.libmod_name = name
@@ -42,8 +43,37 @@ class Library:
             raise KeyError(f"the library's module is named {self.libmod_name!r}, not {name!r}")
         return self.instantiate
 
-    def instantiate(self, device: Device | None = None, threads: int | None = None) -> Executor:
+    @functools.cached_property
+    def native(self) -> NativeCode | None:
+        """The entries that run without the VM. Ask only once the CPU has been checked."""
+        return None
+
+    def instantiate(self, device: "Device | None" = None, threads: int | None = None) -> "Executor":
         """A new executor. `threads` overrides the number given at build time."""
+        from .native_executor import NativeExecutor
+
+        device = self.usable(device)
+        if self.native:
+            return NativeExecutor(self, self.native, device, threads)
+        return self.instantiate_vm(device, threads)
+
+    def instantiate_vm(
+        self, device: "Device | None" = None, threads: int | None = None
+    ) -> "VmExecutor":
+        """An executor that calls the kernels one by one, so that each can be watched."""
+        from .executor import RemoteExecutor, VmExecutor
+
+        kind = RemoteExecutor if self._is_remote else VmExecutor
+        return kind(self, self.manifest, self.usable(device), threads)
+
+    @property
+    def _is_remote(self) -> bool:
+        return self.runtime_module is not None and self.runtime_module.kind == "rpc"
+
+    def usable(self, device: "Device | None") -> "Device":
+        """`device`, or the default one, if the library can run there."""
+        import tvm
+
         manifest = self.manifest
         device = tvm.device(manifest.device_type) if device is None else device
         session, device_type = divmod(device.dlpack_device_type(), _RPC_SESSION_MASK)
@@ -52,18 +82,17 @@ class Library:
                 f"the model was built for {manifest.target}, so it runs on "
                 f"{tvm.device(manifest.device_type)}, not on {tvm.device(device_type)}"
             )
-        if (self.runtime_module.kind == "rpc") != bool(session):
+        if self._is_remote != bool(session):
             raise ValueError("a remote library needs a device of its RPC session, and vice versa")
         require_device(device)
         if not session:
             require_cpu(manifest.architecture, manifest.cpu_features)
-        kind = RemoteExecutor if session else Executor
-        return kind(self, device, threads)
+        return device
 
 
-def require_device(device: Device) -> None:
+def require_device(device: "Device") -> None:
     if device.dlpack_device_type() % _RPC_SESSION_MASK != CPU and not device.exist:
-        raise ValueError(f"cannot run on {device}: {_NO_GPU}")
+        raise ValueError(f"cannot run on {device}: {NO_GPU}")
 
 
 def require_cpu(architecture: str, features: Collection[str]) -> None:
@@ -84,6 +113,8 @@ def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -
     """
     path = Path(path)
     if remote is not None:
+        from .vm_files import as_library
+
         if elf.is_elf(path):
             with path.open("rb") as file:
                 elf.require_intact(file, path)
@@ -93,7 +124,7 @@ def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -
     with path.open("rb") as file:
         has_checksum = elf.require_intact(file, path)
         elf.require_architecture(elf.architecture(file))
-    library = as_library(open_checked_file(path), path)
+    library = open_library(path)
     if not has_checksum:
         features = with_unrecorded_features(library.manifest.cpu_features)
         library.manifest = replace(library.manifest, cpu_features=features)
@@ -102,33 +133,12 @@ def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -
     return library
 
 
-def open_checked_file(path: Path) -> Module:
-    """Hand a file that `elf.require_intact` has passed to the system's loader."""
-    load_cuda_runtime()
-    # The loader answers a path that it has seen with the code that it loaded then, even if the
-    # file has since been replaced. Under a new name it looks at the file.
-    with tempfile.TemporaryDirectory() as folder, without_lines(*CONSTANT_SCOPES):
-        link = Path(folder, "model.so")
-        link.symlink_to(path.resolve())
-        try:
-            with precise_math():  # A library built with no GPU compiles its CUDA source now.
-                return tvm_ffi.load_module(link, keep_module_alive=False)
-        except RuntimeError as error:
-            if "load_from_bytes.cuda" in str(error):
-                raise InvalidModelError(f"{path} is built for CUDA, and {_NO_GPU}") from error
-            reason = str(error).replace(str(link), path.name)
-            raise InvalidModelError(f"cannot load {path} on this machine: {reason}") from error
+def open_library(path: Path) -> Library:
+    """A file that `elf.require_intact` has passed."""
+    if code := load_code(path):
+        library = Library(None, code.manifest)
+        library.native = code
+        return library
+    from .vm_files import as_library, open_checked_file
 
-
-def as_library(module: Module, path: Path) -> Library:
-    """A loaded module, with the manifest that it carries."""
-    # Both functions are VM bytecode, so they are safe to call before the CPU has been checked.
-    try:
-        vm = module["vm_load_executable"]()
-        read_format, read_manifest = vm[FORMAT_FUNCTION], vm[MANIFEST_FUNCTION]
-    except AttributeError as error:
-        raise InvalidModelError(f"{path} was not exported by relay-sparse") from error
-    with POOLS_LOCK:
-        vm["vm_initialization"](CPU, 0, VirtualMachine.POOLED_ALLOCATOR)
-    check_format(read_format())
-    return Library(module, Manifest.from_json(read_manifest()))
+    return as_library(open_checked_file(path), path)

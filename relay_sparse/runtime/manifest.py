@@ -6,14 +6,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from ..errors import InvalidModelError
+import numpy as np
 
-FORMAT = 1
+from ..errors import InvalidModelError
+from .strings import STORAGE, STRING
+
+FORMAT = 2
 # Two functions of every library, beside `main`: one returns FORMAT, the other the manifest's JSON.
 FORMAT_FUNCTION = "relay_sparse_format"
-PREPARE_FUNCTION = "relay_sparse_prepare"
-COMPUTE_FUNCTION = "relay_sparse_compute"
 MANIFEST_FUNCTION = "relay_sparse_manifest"
+# A library with native entries has this function too, and C functions with this prefix.
+WEIGHTS_FUNCTION, NATIVE_PREFIX = "relay_sparse_weights", "relay_sparse_"
+# The weights start with this. The manifest is JSON, so no name in it has a raw tab.
+WEIGHTS_MARK = "relay-sparse\tweights\t"
 
 # TVM has no complex numbers, so `main` takes and returns their bits as integers.
 COMPLEX, COMPLEX_BITS = "complex64", "int64"
@@ -34,6 +39,20 @@ class TensorSpec:
             return None
         return tuple(extent for extent in self.shape if extent is not None)
 
+    @property
+    def stored_shape(self) -> tuple[int | None, ...] | None:
+        """As compiled code sees it."""
+        return (*(self.shape or ()), None) if self.dtype == STRING else self.shape
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        """Of the stored elements."""
+        if self.dtype == STRING:
+            return np.dtype(STORAGE)
+        if self.dtype not in np.sctypeDict:
+            import ml_dtypes  # noqa: F401  # It teaches NumPy bfloat16, and is slow to import.
+        return np.dtype(self.dtype)
+
     def accepts(self, shape: Sequence[int]) -> bool:
         return self.shape is None or (
             len(shape) == len(self.shape)
@@ -48,15 +67,21 @@ class TensorSpec:
 class StateSpec(TensorSpec):
     """A tensor that each run hands to the next, and that starts filled with `initial`.
 
-    None stands for fresh random bits, which seed a random operator.
+    None stands for fresh random bits, which seed a random operator. Signatures share the states
+    that have the same `key`.
     """
 
     initial: float | None
+    key: str
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`main` takes inputs, states, then weights, and returns outputs, then the new states."""
+    """`function` takes inputs, states, then weights, and returns outputs, then the new states.
+
+    A library's manifest describes its default signature, and holds those of the `others`.
+    `refused` pairs the key of each signature that could not be built with the reason.
+    """
 
     inputs: tuple[TensorSpec, ...]
     states: tuple[StateSpec, ...]
@@ -68,28 +93,46 @@ class Manifest:
     architecture: str
     cpu_features: tuple[str, ...]
     threads: int | None
+    signature: str | None = None
+    function: str = "main"
+    others: tuple["Manifest", ...] = ()
+    refused: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def entries(self) -> tuple["Manifest", ...]:
+        return self, *self.others
+
+    def all_states(self) -> dict[str, StateSpec]:
+        return {spec.key: spec for entry in self.entries for spec in entry.states}
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> "Manifest":
+        return cls._from_fields(json.loads(text))
+
+    @classmethod
+    def _from_fields(cls, fields: dict) -> "Manifest":
         kinds = {
             "inputs": TensorSpec,
             "states": StateSpec,
             "weights": TensorSpec,
             "outputs": TensorSpec,
         }
-        fields = json.loads(text)
+        for position, state in enumerate(fields["states"]):
+            state.setdefault("key", str(position))  # Format 1 has none.
+        fields["others"] = list(map(cls._from_fields, fields.get("others", ())))
+        fields["refused"] = list(map(tuple, fields.get("refused", ())))
         for group, kind in kinds.items():
             fields[group] = tuple(kind(**_lists_to_tuples(spec)) for spec in fields[group])
         return cls(**_lists_to_tuples(fields))
 
 
 def check_format(found: int) -> None:
-    if found != FORMAT:
+    if not 1 <= found <= FORMAT:
         raise InvalidModelError(
-            f"the library has format {found} and this relay-sparse reads format {FORMAT}; "
+            f"the library has format {found} and this relay-sparse reads up to {FORMAT}; "
             "build it again, or load it with the version that built it"
         )
 

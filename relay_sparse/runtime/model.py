@@ -1,62 +1,53 @@
 """A compiled model as a function from NumPy arrays to NumPy arrays."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tvm.runtime import Device, Tensor
 
-from .executor import Executor
-from .library import Library
-from .manifest import Names
+from .. import errors
+from .library import CPU, Library, require_cpu
+from .manifest import Manifest, Names, UnknownNameError
+from .native import Instance
+from .runners import NativeRunner, Outputs, VmRunner
+from .threads import resolve_threads
 
-
-class Outputs(dict[str, np.ndarray]):
-    """Arrays by tensor name, in the model's order. A position or signature name also finds one."""
-
-    __slots__ = ("names",)
-    names: Names
-
-    def __missing__(self, key: int | str) -> np.ndarray:
-        return self[self.names.keys[self.names.position(key)]]
+if TYPE_CHECKING:
+    from tvm.runtime import Device
 
 
-def _copy_results(executor: Executor, results: list[Tensor], outputs: Outputs) -> Outputs:
-    """Always a copy: a result may be a view of an input buffer or of a weight."""
-    named = zip(outputs.names.keys, results, strict=True)
-    if not executor.can_view_outputs:
-        outputs.update((key, tensor.numpy()) for key, tensor in named)
-        return outputs
-    views = [(key, np.from_dlpack(tensor)) for key, tensor in named]
-    if executor.plan:
-        executor.plan.views = views
-    outputs.update((key, view.copy()) for key, view in views)
-    return outputs
+class Signature:
+    """Call it with arrays by position, by keyword or in one mapping, from any thread.
 
-
-class CompiledModel:
-    """Call it with arrays by position, by keyword or in one mapping, from any thread."""
+    Each concurrent call takes an instance of its own, unless all calls share `stateful`.
+    """
 
     def __init__(
-        self, library: Library, device: Device | None = None, threads: int | None = None
+        self,
+        library: Library,
+        manifest: Manifest,
+        device: "Device | None",
+        threads: int,
+        stateful: Any,
     ) -> None:
-        first = library.instantiate(device, threads)
         self.library = library
-        self.inputs = first.slots
-        self.outputs = library.manifest.outputs
-        self.input_names = first.input_names
-        self.output_names = first.output_names
-        self.device = first.device
-        self.threads = first.threads
+        self.inputs = manifest.inputs + manifest.weights
+        self.outputs = manifest.outputs
+        self.input_names = Names(self.inputs, "input")
+        self.output_names = Names(self.outputs, "output")
+        self.threads = threads
+        self._manifest, self._device = manifest, device
         # The keywords of the last call that used only keywords, in the order of the inputs.
         self._keywords: tuple[str, ...] = ()
-        # Each concurrent call takes an executor of its own, unless calls share the model's state.
-        self._stateful = first if library.manifest.states else None
-        self._idle = [first]
+        self._stateful = stateful
+        self._idle: list[Any] = []
+
+    @property
+    def device(self) -> "Device":
+        return self.library.usable(self._device)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Outputs:
-        # For a small model this method is most of the time. Hence the shortcuts, and the counter
-        # in place of enumerate, which costs as much as a small kernel.
+        # The shortcuts matter to a small model.
         ordered: Any = arrays
         if named and not arrays and len(named) == len(keywords := self._keywords):
             ordered = []
@@ -65,34 +56,29 @@ class CompiledModel:
                     ordered = self._order(arrays, named)
                     break
                 ordered.append(named[key])
-        elif named or len(arrays) != len(self.inputs) or (arrays and _is_mapping(arrays[0])):
+        elif (
+            named
+            or len(arrays) != len(self.inputs)
+            or (arrays and type(arrays[0]) is not np.ndarray)
+        ):
             ordered = self._order(arrays, named)
-        if stateful := self._stateful:
-            executor = stateful
-            executor.lock.acquire()
-        else:
-            try:
-                executor = self._idle.pop()
-            except IndexError:
-                executor = self.library.instantiate(self.device, self.threads)
+        if self._stateful:
+            return self._stateful.run(ordered)
         try:
-            position = 0
-            for array in ordered:
-                executor.set_input(position, array)
-                position += 1  # noqa: SIM113
-            results, outputs = executor.run(), Outputs()
-            outputs.names = self.output_names
-            plan = executor.plan
-            if plan is None or plan.views is None:
-                return _copy_results(executor, results, outputs)
-            for key, view in plan.views:
-                outputs[key] = view.copy()
-            return outputs
+            runner = self._idle.pop()
+        except IndexError:
+            runner = self._new_runner()
+        try:
+            return runner.run(ordered)
         finally:
-            if stateful:
-                executor.lock.release()
-            else:
-                self._idle.append(executor)
+            self._idle.append(runner)
+
+    def _new_runner(self) -> NativeRunner | VmRunner:
+        library, manifest = self.library, self._manifest
+        if library.native:
+            return NativeRunner(Instance(library.native), manifest, self.threads)
+        runner = VmRunner(library.instantiate_vm(self._device, self.threads))
+        return runner if manifest is library.manifest else runner.sibling(manifest)
 
     def _order(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         ordered = order_arguments(self.input_names, arrays, named)
@@ -101,9 +87,48 @@ class CompiledModel:
         return ordered
 
     def reset_state(self) -> None:
-        """Return a recurrent model's state to what it was before the first call."""
+        """Return the state of every signature to what it was before the first call."""
         if self._stateful:
             self._stateful.reset_state()
+
+
+class Signatures(dict[str, Signature]):
+    refused: Mapping[str, str]
+
+    def __missing__(self, key: str) -> Signature:
+        if key in self.refused:
+            raise errors.UnsupportedOperatorError(f"signature {key!r}: {self.refused[key]}")
+        raise UnknownNameError(f"the model has no signature {key!r}; it has {list(self)}")
+
+
+class CompiledModel(Signature):
+    """A model's default signature. All of its `signatures` share its weights and its state."""
+
+    def __init__(
+        self, library: Library, device: "Device | None" = None, threads: int | None = None
+    ) -> None:
+        manifest = library.manifest
+        if device is not None or library.runtime_module is not None or manifest.device_type != CPU:
+            library.usable(device)
+        else:
+            require_cpu(manifest.architecture, manifest.cpu_features)
+        threads = resolve_threads(manifest.threads if threads is None else threads)
+        super().__init__(library, manifest, device, threads, None)
+        first = self._new_runner()
+        if manifest.all_states():
+            self._stateful = first
+        else:
+            self._idle.append(first)
+        self.signatures = Signatures()
+        self.signatures.refused = dict(manifest.refused)
+        for entry in manifest.entries:
+            if entry.signature is not None:
+                stateful = self._stateful and first.sibling(entry)
+                self.signatures[entry.signature] = Signature(
+                    library, entry, device, threads, stateful
+                )
+                if entry is manifest:
+                    self.signatures[entry.signature]._idle = self._idle
 
 
 def _is_mapping(value: Any) -> bool:

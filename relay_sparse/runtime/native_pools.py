@@ -8,13 +8,14 @@ and test_memory.py exercise each assumption.
 import ctypes
 import os
 import struct
+import sys
 from collections.abc import Callable, Sequence
 
-import tvm
-
+from . import tvm_libraries
 from .locks import POOLS_LOCK
 
-_tvm = ctypes.CDLL(str(tvm.libinfo.find_libtvm_runtime()))
+_ffi = ctypes.CDLL(str(tvm_libraries.FFI), ctypes.RTLD_GLOBAL)
+_tvm = ctypes.CDLL(str(tvm_libraries.RUNTIME), ctypes.RTLD_GLOBAL)
 _libc = ctypes.CDLL(None)
 _tvm.TVMBackendAllocWorkspace.restype = ctypes.c_void_p
 _libc.malloc_usable_size.restype = ctypes.c_size_t
@@ -25,8 +26,9 @@ thread_limit = _tvm["_ZN3tvm7runtime9threading14MaxConcurrencyEv"]
 # Replaces the workers of this thread's pool.
 restart_workers = _tvm["_ZN3tvm7runtime9threading15ResetThreadPoolEv"]
 
-_configure = tvm.get_global_func("runtime.config_threadpool")
-_empty_tensor_pools = tvm.get_global_func("vm.builtin.memory_manager.clear")
+_configure = _tvm[
+    "_ZN3tvm7runtime9threading9ConfigureENS1_11ThreadGroup12AffinityModeEiSt6vectorIjSaIjEE"
+]
 _SHARE_ALL_CORES = -3  # ThreadGroup::kSpecifyThreadShareAllCore
 
 # How often an idle worker yields before it sleeps. At about 0.5 us each, these bridge the gap
@@ -40,7 +42,7 @@ _THREAD_LOCAL_BYTES = 4096  # More than the runtime has; the search ends at the 
 _POOL_HEAD = struct.Struct("ii8xPP")
 _WORKERS_OFFSET, _WORKERS_BYTES = 16, 32  # That vector, and the pointer to the threads.
 
-_CPU = tvm.cpu().dlpack_device_type()
+_CPU = 1
 _PAGE_BYTES = 4096
 _LARGE_WORKSPACE_BYTES = 15 * _PAGE_BYTES
 
@@ -63,7 +65,17 @@ def start_workers(size: int) -> None:
 
 def share_cores(threads: int, cores: Sequence[int]) -> None:
     """Use `threads` of this thread's pool, and let each of them run on any of `cores`."""
-    _configure(_SHARE_ALL_CORES, threads, [str(core) for core in cores])
+    numbers = (ctypes.c_uint * len(cores))(*cores)
+    start = ctypes.addressof(numbers)
+    end = start + ctypes.sizeof(numbers)
+    # A std::vector is these three addresses, and its caller owns it.
+    _configure(_SHARE_ALL_CORES, threads, (ctypes.c_void_p * 3)(start, end, end))
+
+
+def let_signals_through() -> None:
+    """Give TVM the functions with which a loop asks Python for signals, as `import tvm` does."""
+    for name in ("PyErr_CheckSignals", "PyGILState_Ensure", "PyGILState_Release"):
+        _ffi.TVMFFIEnvRegisterCAPI(name.encode(), ctypes.pythonapi[name])
 
 
 def forget_workers() -> None:
@@ -96,8 +108,10 @@ def in_each_worker(function: Callable[[], None]) -> None:
 
 
 def free_unused_tensors() -> None:
-    with POOLS_LOCK:
-        _empty_tensor_pools()
+    """Only a VM fills these pools, and none runs without the package."""
+    if find := getattr(sys.modules.get("tvm"), "get_global_func", None):
+        with POOLS_LOCK:
+            find("vm.builtin.memory_manager.clear")()
 
 
 def free_unused_workspaces() -> None:

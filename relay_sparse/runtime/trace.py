@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm.runtime import Tensor
 
-from .executor import Executor
+from .executor import VmExecutor
 
 _PROCEED = 0  # VMInstrumentReturnKind.NO_OP
 
@@ -24,7 +24,7 @@ class KernelCall:
 
 @contextlib.contextmanager
 def traced(
-    executor: Executor, observe: Callable[[KernelCall], None] = lambda call: None
+    executor: VmExecutor, observe: Callable[[KernelCall], None] = lambda call: None
 ) -> Iterator[None]:
     """Wait for each kernel and show it to `observe`. An error gets a note naming its kernel."""
     running: str | None = None
@@ -46,7 +46,7 @@ def traced(
                 observe(KernelCall(str(name), arguments, inputs, outputs))
         return _PROCEED
 
-    with executor.unplanned():
+    with executor.uncaptured():
         executor.vm.set_instrument(instrument)
         try:
             yield

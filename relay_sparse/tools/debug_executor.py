@@ -14,7 +14,7 @@ from tvm.runtime.module import BenchmarkResult
 
 from ..driver.build import BuiltLibrary
 from ..runtime.debug_result import DebugNode, DebugResult
-from ..runtime.executor import Executor
+from ..runtime.executor import Executor, VmExecutor
 from ..runtime.files import PathLike, replacing
 from ..runtime.graph_executor import GraphModule, copy_out
 from ..runtime.manifest import describe
@@ -33,6 +33,8 @@ class GraphModuleDebug(GraphModule):
     Timing options are those of TVM's `time_evaluator`. Only `run` advances a model's state.
     """
 
+    module: VmExecutor
+
     def __init__(
         self,
         module: Executor,
@@ -45,6 +47,8 @@ class GraphModuleDebug(GraphModule):
         if not isinstance(module.library, BuiltLibrary):
             raise TypeError("debugging needs what build() returned: an exported file has no source")
         self._library = module.library
+        if not isinstance(module, VmExecutor):
+            self.module = self._library.instantiate_vm(module.device, module.threads)
         self._source = SourceMap(module.library.ir_mod["main"])
         self._probe: Probe | None = None
         self._dump_root = None if dump_root is None else Path(dump_root)
@@ -165,7 +169,11 @@ class GraphModuleDebug(GraphModule):
         return Probe(self._library, [variable], device).read(arguments)[variable]
 
     def _rehearse(self) -> None:
-        self.module.run(advance_state=False)
+        self.module.advances_state = False
+        try:
+            self.module.run()
+        finally:
+            self.module.advances_state = True
 
     def _timed_nodes(self, only: int | None = None, **options: int) -> list[DebugNode]:
         kernels = self._library.runtime_module.imports
@@ -234,5 +242,5 @@ def create(
     dump_root: PathLike | None = None,
 ) -> GraphModuleDebug:
     """The graph is part of the library here, so `graph_json_str` is not read."""
-    module = libmod.instantiate(device[0] if isinstance(device, list) else device)
+    module = libmod.instantiate_vm(device[0] if isinstance(device, list) else device)
     return GraphModuleDebug(module, dump_root=dump_root)

@@ -46,5 +46,5 @@ def test_an_output_shape_that_depends_on_the_data(kind):
 
 
 def test_an_unknown_kind():
-    with pytest.raises(RuntimeError, match="unknown executor kind 'aot'"):
-        relay.create_executor("aot")
+    with pytest.raises(RuntimeError, match="unknown executor kind 'jit'"):
+        relay.create_executor("jit")

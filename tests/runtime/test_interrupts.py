@@ -53,3 +53,22 @@ time.sleep(0.1)
 """
     done = subprocess.run([sys.executable, "-c", code, tmp_path / "loop.so"], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_ctrl_c_stops_a_loop_in_a_process_that_never_imports_tvm(tmp_path):
+    export(count_to_the_input(), tmp_path / "loop.so", BuildOptions())
+    code = """
+import signal, sys
+import relay_sparse as relay
+model = relay.compile(sys.argv[1])
+signal.alarm(60)
+signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+try:
+    model(1 << 60)
+except KeyboardInterrupt:
+    print(model(5)[0], "tvm" in sys.modules)
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", code, tmp_path / "loop.so"]) == b"5 False\n"
+    )

@@ -13,8 +13,7 @@ from numpy.testing import assert_array_equal
 
 import relay_sparse as relay
 from relay_sparse import graph_executor
-from relay_sparse.driver import manifest_writer
-from relay_sparse.runtime import host
+from relay_sparse.runtime import host, manifest
 from tests.runtime import samples
 from tests.runtime.samples import W, X
 
@@ -34,11 +33,11 @@ def python(code, *arguments, **environment):
     return json.loads(done.stdout)
 
 
-def test_format_1(exported):
+def test_format_2(exported):
     """Files already shipped hold exactly this. Any change needs a new format number."""
     vm = tvm.relax.VirtualMachine(tvm.runtime.load_module(exported), tvm.cpu())
     manifest = json.loads(vm["relay_sparse_manifest"]())
-    assert vm["relay_sparse_format"]() == 1
+    assert vm["relay_sparse_format"]() == 2
     assert set(manifest.pop("cpu_features")) == host.host_features()
     assert manifest == {
         "inputs": [{"name": "x", "alias": None, "shape": [2, 3], "dtype": "float32"}],
@@ -53,8 +52,13 @@ def test_format_1(exported):
         "device_type": 1,
         "architecture": platform.machine(),
         "threads": None,
+        "signature": None,
+        "function": "main",
+        "others": [],
+        "refused": [],
     }
     state = json.loads(samples.delay_line().manifest.to_json())["states"][0]
+    assert state.pop("key") == "0"
     assert state == {"name": "first", "alias": None, "shape": [2], "dtype": "float32", "initial": 1}
 
 
@@ -212,7 +216,8 @@ def test_a_library_of_plain_tvm_or_of_a_later_format(tmp_path, monkeypatch):
     with pytest.raises(relay.InvalidModelError, match="not exported by relay-sparse"):
         relay.load_module(tmp_path / "plain.so")
 
-    monkeypatch.setattr(manifest_writer, "FORMAT", 2)
-    relay.build(relay.const(np.float32(1))).export_library(tmp_path / "later.so")
-    with pytest.raises(relay.InvalidModelError, match="has format 2"):
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "FORMAT", 3)
+        relay.build(relay.const(np.float32(1))).export_library(tmp_path / "later.so")
+    with pytest.raises(relay.InvalidModelError, match="has format 3"):
         relay.load_module(tmp_path / "later.so")

@@ -1,4 +1,6 @@
 import ctypes
+import gc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,3 +51,13 @@ def test_dropping_a_model_frees_the_temporary_buffers_of_each_thread():
     assert before - resident_bytes() > 3.9 * SIZE
     native_pools.in_each_worker(work_as_a_kernel_does)
     threads.free_unused_memory()
+
+
+def test_a_model_in_a_reference_cycle_is_closed_before_its_file(tmp_path):
+    samples.scale().export_library(tmp_path / "scale.so")
+    model = relay.compile(tmp_path / "scale.so")
+    model.itself = model
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    del model
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()

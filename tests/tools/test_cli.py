@@ -94,7 +94,7 @@ def test_a_cached_run_imports_neither_the_importer_nor_the_passes(command, monke
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(line, env=environment, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "tvm" in imported
+    assert "numpy" in imported and "tvm" not in imported
     assert not imported & {"relay_sparse.frontends", "relay_sparse.passes", "scipy", "tflite"}
     assert all(line.startswith("import time:") for line in done.stderr.splitlines())
 

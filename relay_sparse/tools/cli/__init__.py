@@ -7,12 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ... import __version__
-from ...errors import UnsupportedOperatorError
+from ... import __version__, errors
 from . import display, examining, running
-
-# What a user can cause. Anything else is a fault of ours, and keeps its traceback.
-_MISTAKES = (OSError, ValueError, IndexError, ModuleNotFoundError, UnsupportedOperatorError)
 
 app = typer.Typer(
     add_completion=False,
@@ -48,12 +44,20 @@ def _shared_options(
     """Compile and run TFLite models, above all sparse and pruned ones, with Apache TVM."""
 
 
+def _is_a_mistake(error: Exception) -> bool:
+    """Whether a user can cause it. Anything else is a fault of ours, and keeps its traceback."""
+    is_common = isinstance(error, OSError | ValueError | IndexError | ModuleNotFoundError)
+    return is_common or isinstance(error, errors.UnsupportedOperatorError)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 1 if a model or a file failed its check or run, and with 2 after a mistake."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: display.note(f"warning: {message}")
         try:
             app(arguments, prog_name="relay-sparse")
-        except _MISTAKES as error:
+        except Exception as error:
+            if not _is_a_mistake(error):
+                raise
             display.note(f"error: {display.explain(error)}")
             sys.exit(2)

@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...driver.compile import BuildOptions
+if TYPE_CHECKING:
+    from ...driver.compile import BuildOptions
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A .tflite file.")]
 ModelOrLibrary = Annotated[
@@ -21,6 +22,10 @@ InputShapes = Annotated[
     typer.Option(help='Other shapes than the stored ones, as in "x:[8,128] y:[?]". ? stays open.'),
 ]
 Signature = Annotated[str | None, typer.Option(help="The entry point, if not the model's first.")]
+Carry = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OUTPUT=INPUT", help="Feed an output to an input at the next call."),
+]
 Threads = Annotated[
     int | None, typer.Option(min=1, help="CPU threads, if not TVM_NUM_THREADS or every core.")
 ]
@@ -36,10 +41,19 @@ _OPEN_EXTENTS = ("?", "-1", "None")
 
 
 def build_options(
-    target: str, input_shapes: str | None, signature: str | None, threads: int | None
-) -> BuildOptions:
+    target: str,
+    input_shapes: str | None,
+    signature: str | None,
+    threads: int | None,
+    carry: list[str] | None = None,
+) -> "BuildOptions":
+    from ...driver.compile import BuildOptions
+
     shapes = None if input_shapes is None else parse_shapes(input_shapes)
-    return BuildOptions(target, shapes, signature=signature, threads=threads)
+    pairs = {output: fed for output, _, fed in (pair.partition("=") for pair in carry or ())}
+    if not all(pairs.values()) or len(pairs) != len(carry or ()):
+        raise ValueError(f"each --carry must be OUTPUT=INPUT, with its own output; got {carry}")
+    return BuildOptions(target, shapes, signature=signature, threads=threads, carry=pairs or None)
 
 
 def parse_shapes(text: str) -> dict[str | int, list[int | None]]:

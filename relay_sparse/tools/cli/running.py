@@ -28,12 +28,13 @@ def run(
     input_shapes: options.InputShapes = None,
     signature: options.Signature = None,
     threads: options.Threads = None,
+    carry: options.Carry = None,
     seed: options.Seed = 0,
     cache: options.Cache = True,
     json: options.Json = False,
 ) -> None:
     """Run a model and summarise its outputs."""
-    chosen = options.build_options(target, input_shapes, signature, threads)
+    chosen = options.build_options(target, input_shapes, signature, threads, carry)
     options.refuse_overwrite(output, model, inputs)
     # Inputs are looked at first, so that a mistake in them does not cost a build.
     files = array_files.files_in(inputs, array_files.SUFFIXES) if inputs and inputs.is_dir() else []
@@ -64,9 +65,10 @@ def run(
         return
     display.outputs_table(compiled.outputs, outputs)
     display.line()
+    device = "cpu:0" if compiled.library.native else compiled.device  # That imports TVM.
     display.line(
         f"Ran on {inputs or f'random inputs (seed {seed})'} in {milliseconds:.3g} ms "
-        f"(first run, {compiled.device}, threads: {compiled.threads})."
+        f"(first run, {device}, threads: {compiled.threads})."
     )
     if output:
         display.line(f"Wrote {output}.")
@@ -110,6 +112,7 @@ def compile_to_file(
     input_shapes: options.InputShapes = None,
     signature: options.Signature = None,
     threads: options.Threads = None,
+    carry: options.Carry = None,
     cross_compiler: Annotated[
         str | None, typer.Option(help="The C compiler that links for another architecture.")
     ] = None,
@@ -117,7 +120,7 @@ def compile_to_file(
     json: options.Json = False,
 ) -> None:
     """Compile a model to one file, with its weights and names."""
-    chosen = options.build_options(target, input_shapes, signature, threads)
+    chosen = options.build_options(target, input_shapes, signature, threads, carry)
     # Python would take a plain NAME.so for an extension module, in place of a NAME.py beside it.
     output = output or Path(f"{model.stem}.tvm.so")
     options.refuse_overwrite(output, model)

@@ -18,7 +18,7 @@ def first_divergence(
     library: BuiltLibrary, calls: Sequence[Arrays], values: Values, tolerance: float
 ) -> Divergence | None:
     """`values` are what the tensors should hold in the last of `calls`."""
-    executor = library.instantiate()
+    executor = library.instantiate_vm()
     for arrays in calls:
         for slot, array in enumerate(arrays):
             executor.set_input(slot, array)

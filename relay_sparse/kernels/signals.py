@@ -5,44 +5,51 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from relay_sparse.kernels.scalars import INDEX, Expr
+from .scalars import INDEX, Expr
 
-_CLOCK_MONOTONIC = 1
-# Asking Python for signals takes the GIL, which can mean a wait of 5 ms. So a loop asks only
-# during one tick in eight, and a tick is 8 ms.
-_TICK_NANOSECONDS, _TICKS_PER_CHECK = 1 << 23, 8
+# A Relax function with this attribute is a WHILE loop. The value is the JSON list of the shapes
+# that it carries, with null for an open extent. The first tensor says whether to go on.
+LOOP_ATTRIBUTE = "relay_sparse.loop"
+INTERRUPTED = "EnvErrorAlreadySet"
+_CLOCK_MONOTONIC_COARSE = 6
 
 
-def interruptible_less() -> tirx.PrimFunc:
-    """The host function `(a, b) -> a < b`, which raises what a pending signal's handler raises.
+def read_clock() -> tuple[Any, Expr]:
+    """A statement that reads a cheap clock, and then its value in nanoseconds."""
+    timespec, declaration = _on_stack("timespec", INDEX)
+    read = tirx.Evaluate(_call("clock_gettime", _CLOCK_MONOTONIC_COARSE, timespec.data))
+    return tirx.stmt_seq(declaration, read), timespec[0] * 10**9 + timespec[1]
 
-    Outside Python, no signal is ever pending.
+
+def handle_signals() -> Any:
+    """A statement that raises what a pending signal's handler raises. Outside Python, none is.
+
+    It takes the GIL, which can mean a wait of 5 ms, so a loop should seldom run it.
     """
-    a, b = tirx.Var("a", INDEX), tirx.Var("b", INDEX)
-    timespec, declare_timespec = _on_stack("timespec", INDEX)
-    clock, declare_clock = _on_stack("clock", "int32")
-    is_due = timespec[1] // _TICK_NANOSECONDS % _TICKS_PER_CHECK == 0
+    clock, declaration = _on_stack("clock", "int32")
     # Only the main thread handles signals, and a daemon thread that asks during exit aborts.
     # Older glibc has no gettid, but Linux numbers a thread's CPU clock (~tid << 3) + flags.
     is_main_thread = ~(clock[0] >> 3) == _call("getpid")
     # TVM's Python binding answers this kind of error with the exception that the handler left.
     check = tirx.AssertStmt(
         _call("TVMFFIEnvCheckSignals") == 0,
-        tvm.ir.StringImm("EnvErrorAlreadySet"),
+        tvm.ir.StringImm(INTERRUPTED),
         [tvm.ir.StringImm("interrupted")],
     )
     this_thread = tirx.call_extern("uint64", "pthread_self")
-    check_if_main = tirx.stmt_seq(
+    return tirx.stmt_seq(
+        declaration,
         tirx.Evaluate(_call("pthread_getcpuclockid", this_thread, clock.data)),
         tirx.IfThenElse(is_main_thread, check, None),
     )
-    body = tirx.stmt_seq(
-        declare_timespec,
-        declare_clock,
-        tirx.Evaluate(_call("clock_gettime", _CLOCK_MONOTONIC, timespec.data)),
-        tirx.IfThenElse(is_due, check_if_main, None),
-        tirx.Return(a < b),
-    )
+
+
+def interruptible_less() -> tirx.PrimFunc:
+    """The host function `(a, b) -> a < b`, which handles signals for 8 ms in every 64."""
+    a, b = tirx.Var("a", INDEX), tirx.Var("b", INDEX)
+    read, now = read_clock()
+    is_due = (now >> 23) % 8 == 0
+    body = tirx.stmt_seq(read, tirx.IfThenElse(is_due, handle_signals(), None), tirx.Return(a < b))
     attributes = {"tirx.is_host_func": True, "tirx.is_scheduled": True, "s_tir": True}
     return tirx.PrimFunc([a, b], body, tvm.ir.PrimType("bool")).with_attrs(attributes)
 
