@@ -57,8 +57,8 @@ FAMILIES = {
     "language": ("Language model", "smollm2_135m_dyn8:prefill_128 smollm2_135m_dyn8:decode"),
 }
 _FEATURE_BATCHES = (1, 50)
-# For files whose stored input is too small to be of use.
-_SHAPES = {"hifigan_dr": (1, 80, 100)}
+# It stores an input of one frame, and random values in [0, 1) saturate it.
+_VOCODER = "hifigan_dr"
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,9 @@ class Case:
         for suffix in (f".{self.signature}.npz", ".npz"):
             if (file := self.path.with_suffix(suffix)).is_file():
                 return {self.name: match_inputs(file, specs)}
-        if self.name in _SHAPES:
-            return {self.name: [np.random.default_rng(0).random(_SHAPES[self.name], "float32")]}
+        if self.name == _VOCODER:
+            log_mel = np.random.default_rng(0).normal(-5, 2, (1, 80, 100))
+            return {self.name: [log_mel.astype("float32")]}
         return {self.name: list(next(samples.random_samples(specs, signature, seed=0)))}
 
 

@@ -11,7 +11,7 @@ from tests.random_graphs.number_types import TYPES
 
 MOST_STEPS = 4
 _WIDEST = 4096  # A product over more would take most of the time.
-_FEATURE_SHARE = 0.03  # Of graphs, that start by scattering their input.
+_RARE_START_SHARE = 0.1  # Of graphs, that start with a step that needs a certain input.
 _COMMON_TYPES = ["float32"] * 5 + ["int8 per channel"] * 3 + ["int8 per tensor", "uint8"]
 
 
@@ -105,7 +105,14 @@ def attention(g, x):
     if len(x.shape) != 3 or x.shape[1] > 64 or g.numbers.activations == "uint8":
         return layers.dense(g, x)
     scores = layers.matmul(g, x, layers.dense(g, x, x.channels), adj_y=True)
-    return layers.matmul(g, layers.softmax(g, scores), x, adj_y=False) if g.chance(0.5) else scores
+    if g.chance(0.35):
+        return scores
+    scores = layers.masked(g, scores) if g.is_float and g.chance(0.6) else scores
+    return layers.matmul(g, layers.softmax(g, scores), x, adj_y=False)
+
+
+def norm(g, x):
+    return layers.norm(g, x) if g.is_float and x.channels > 2 else layers.activation(g, x)
 
 
 IMAGE_STEPS = (
@@ -121,7 +128,7 @@ IMAGE_STEPS = (
 )
 ROW_STEPS = (
     *[layers.dense, layers.dense, attention, sparse_features] * 2,
-    *(layers.activation, layers.softmax, broadcast, residual, reshaped_epilogue),
+    *(layers.activation, layers.softmax, broadcast, residual, reshaped_epilogue, norm),
 )
 
 
@@ -174,9 +181,13 @@ def generate(seed, most_steps=MOST_STEPS):
     open_axes = [(), (0,), (0, 1, 2) if is_image else (0,)][rng.choice(3, p=[0.7, 0.23, 0.07])]
     steps = min(int(rng.choice([1, 2, 3, MOST_STEPS], p=[0.35, 0.4, 0.2, 0.05])), most_steps)
     first = None
-    if rng.random() < _FEATURE_SHARE:
-        numbers, open_axes, first = "float32", (), sparse_features
-        shape = shape[0], min(shape[-1], 64)
+    if rng.random() < _RARE_START_SHARE:
+        first = (sparse_features, attention, norm)[rng.integers(3)]
+        if first is sparse_features:
+            numbers, open_axes, shape = "float32", (), (shape[0], min(shape[-1], 64))
+        else:
+            open_axes = open_axes[:1]
+            shape = min(shape[0], 3), int(rng.integers(1, 65)), int(rng.integers(3, 100))
     g = Graph(rng, TYPES[numbers], open_axes)
     x = g.input(shape, open_axes)
     marked = tuple(int(rng.integers(n)) for n in shape[:-1])

@@ -11,7 +11,7 @@ from tests.random_graphs.number_types import TYPES
 
 _AVX2 = "llvm -mcpu=x86-64-v3"
 # Seeds for the rarer kernels and number types. The instruction set changes what is chosen.
-_RARE = (12, 23, 28, 36, 38, 44, 49, 56, 74, 108, 152)
+_RARE = (1, 12, 23, 34, 36, 38, 44, 49, 56, 62, 74, 137, 152)
 TRIALS = [trial.trial_of(seed) for seed in range(36)]
 TRIALS += [trial.Trial(seed, _AVX2, 2) for seed in _RARE if _AVX2 in trial.targets()]
 

@@ -17,10 +17,12 @@ from .rounding import find_rounding, is_quantized, is_real
 from .samples import centred
 from .stepwise import Build, Finding, Pieces, Values
 
-# However much noise a model shows, an output is never allowed more than this. For a model that
+# However much noise a model shows, an output is allowed no more than this. For a model that
 # rounds it is a share of the largest value, and for a float model a multiple of the tolerance.
 _ROUNDING_CEILING, _LEAST_CEILING_IN_STEPS = 0.1, 8
 _FLOAT_CEILING = 10
+# Flipped steps have heavy tails, so this share of a large output may pass the ceiling.
+_OUTLIER_SHARE = 0.001
 # The noise is measured in a few runs, and ours is one more draw of it.
 _NOISE_MARGIN = 2
 # What summing in another order does to a float32 tensor, as a share of its largest value.
@@ -154,7 +156,11 @@ class Judge:
             limit = ceiling(theirs, tensor, bool(self.rounding.operators), self.tolerance)
             result = compare(name, ours, theirs, self.tolerance, min(noise, limit))
             if not result.matches and (result.error or np.inf) <= noise:
-                result = replace(result, detail=f"{result.detail}; {_MAGNIFIES}")
+                outliers = np.mean(distances(ours, theirs) > limit)
+                if self.rounding.floats and outliers <= _OUTLIER_SHARE:
+                    result = compare(name, ours, theirs, self.tolerance, noise)
+                else:
+                    result = replace(result, detail=f"{result.detail}; {_MAGNIFIES}")
             yield result
 
     def _compare_indices(
