@@ -17,7 +17,7 @@ test-gpu: .venv/.installed-test
 
 # Needs Debian's qemu-user and g++-aarch64-linux-gnu.
 test-aarch64: .venv/.installed-test
-	$(BIN)/python -m pytest -m aarch64 tests/aarch64 $(ARGS)
+	$(BIN)/python -m pytest -m aarch64 tests/aarch64 tests/driver/test_bundle.py $(ARGS)
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .

@@ -13,5 +13,6 @@ setup(
         FRONTENDS,
         *(f"{FRONTENDS}.{name}" for name in find_packages("frontends")),
     ],
+    package_data={"relay_sparse.driver.bundle": ["*.c", "*.h"]},
     package_dir={"relay_sparse": "relay_sparse", FRONTENDS: "frontends"},
 )

@@ -12,8 +12,10 @@ import pytest
 import tvm
 from numpy.testing import assert_allclose
 
+import relay_sparse as relay
 from relay_sparse.tools import cli
 from relay_sparse.tools.cli.options import parse_shapes
+from tests import streaming_samples
 from tests import tflite_samples as samples
 from tests.tflite_samples import X
 
@@ -190,3 +192,11 @@ def test_shapes():
     for text in ("", "x", "x:[1] y", "x:[1.5]", "x:[1] x:[2]", "x:[a] y:[1]"):
         with pytest.raises(ValueError, match="--input-shapes"):
             parse_shapes(text)
+
+
+def test_carry_goes_into_the_library(command):
+    Path("cache.tflite").write_bytes(streaming_samples.cache())
+    command("compile cache.tflite --carry updated=cache -o cache.so")
+    model = relay.compile("cache.so")
+    totals = [model(np.ones((1, 4), "float32"), [row, 0])["total"][0] for row in (0, 3)]
+    assert totals == [1, 2]

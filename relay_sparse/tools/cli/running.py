@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -108,6 +108,14 @@ def compile_to_file(
         Path | None,
         typer.Option("--output", "-o", help="A .so or .tar file. Without it, NAME.tvm.so, here."),
     ] = None,
+    bundle: Annotated[
+        Path | None,
+        typer.Option(help="Write a folder that runs from C or NumPy, without this package."),
+    ] = None,
+    runtime: Annotated[
+        Path | None,
+        typer.Option(help="For a bundle, a folder with the target's TVM runtime libraries."),
+    ] = None,
     target: options.Target = "llvm",
     input_shapes: options.InputShapes = None,
     signature: options.Signature = None,
@@ -119,14 +127,25 @@ def compile_to_file(
     cache: options.Cache = True,
     json: options.Json = False,
 ) -> None:
-    """Compile a model to one file, with its weights and names."""
+    """Compile a model to one file, with its weights and names, or to a bundle."""
+    from ...driver.bundle import write_bundle
+
     chosen = options.build_options(target, input_shapes, signature, threads, carry)
+    if output and bundle:
+        raise ValueError("--bundle names the output, so leave out --output")
+    if runtime and not bundle:
+        raise ValueError("--runtime is for a --bundle")
     # Python would take a plain NAME.so for an extension module, in place of a NAME.py beside it.
-    output = output or Path(f"{model.stem}.tvm.so")
+    output = bundle or output or Path(f"{model.stem}.tvm.so")
     options.refuse_overwrite(output, model)
     with display.stages() as on_stage:
-        export(model, output, chosen, cross_compiler=cross_compiler, cache=cache, on_stage=on_stage)
-    size = output.stat().st_size
+        how: dict[str, Any] = {"cross_compiler": cross_compiler, "cache": cache}
+        if bundle:
+            written = write_bundle(model, bundle, chosen, runtime=runtime, on_stage=on_stage, **how)
+        else:
+            export(model, output, chosen, on_stage=on_stage, **how)
+            written = [output]
+    size = sum(path.stat().st_size for path in written)
     if json:
         display.as_json({"output": str(output), "bytes": size})
     else:
