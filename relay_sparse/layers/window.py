@@ -1,5 +1,6 @@
 """Layers that slide a window over each channel alone: depthwise convolution and pooling."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ class MaxPool(Windowed):
 
 
 def windowed(
-    kind: type[_Kind], graph: Graph, var: Var, window: Window, zero: float | None, **fields: Any
+    kind: type[_Kind], graph: Graph, var: Var, window: Window, zero: float, **fields: Any
 ) -> _Kind | None:
     """A layer over `var`'s first argument. If that is padded with `zero`, the window pads."""
     source = graph.values[var].args[0]
@@ -49,7 +50,7 @@ def match_pool(graph: Graph, var: Var) -> Layer | None:
         return None
     window = Window(*map(integers, (attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding)))
     if graph.op_name(var) == "nn.max_pool2d":
-        return windowed(MaxPool, graph, var, window, None)
+        return windowed(MaxPool, graph, var, window, -math.inf)
     if any(window.padding):
         return None
     if window.size == (image.height, image.width):
