@@ -18,8 +18,10 @@ from ..ir.origins import KernelReport, LayerChoice, Origins
 from ..kernels.lowering import is_gpu, scheduling_after_fusion
 from ..runtime.manifest import Manifest
 from ..runtime.threads import on_one_thread, resolve_threads
+from .cancel_transposes import cancel_transposes
 from .expand_compounds import expand_compounds
 from .fold_constants import fold_constants
+from .name_activations import name_activations
 from .native import NativeEntries
 from .order_bindings import order_bindings
 from .resize_last import resize_last
@@ -100,6 +102,8 @@ def _steps(
         "remember_source": origins.remember_source,
         "expand_compounds": lambda mod: expand_compounds(mod, backend.keeps),
         "fold_constants": lambda mod: fold_constants(mod, _evaluate),
+        "name_activations": name_activations,
+        "cancel_transposes": cancel_transposes,
         "resize_last": lambda mod: resize_last(mod, origins),
         **backend.layer_steps,
         "before_legalizing": origins.before_legalizing,

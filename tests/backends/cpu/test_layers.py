@@ -391,3 +391,11 @@ def test_a_layer_packs_the_same_weights_at_every_size(shapes, options):
         arrays = [constant_array(each) for each in find_all(mod["main"], tvm.ir.GenericConst)]
         packed.add(max((a.tobytes() for a in arrays if a is not None), key=len))
     assert len(packed) == 1
+
+
+def test_a_gated_activation_joins_both_products():
+    net = Network()
+    x = net.input((5, 16))
+    gate = net.dense(x, 12)
+    out = networks.multiply(networks.multiply(activate(gate, "sigmoid"), gate), net.dense(x, 12))
+    assert kernel_names(net.check(out)) == ["dense", "dense"]
