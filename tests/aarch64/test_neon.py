@@ -10,6 +10,8 @@ import pytest
 import tvm
 
 from tests import networks
+from tests.backends.cpu.test_attention import matmul, softmax
+from tests.backends.cpu.test_quantized import on_a_grid, product
 
 pytestmark = pytest.mark.aarch64
 COMPILER = "aarch64-linux-gnu-g++"
@@ -41,8 +43,17 @@ def run_library(tmp_path_factory):
 def test_every_kernel(run_library, tmp_path, cpu):
     net = networks.Network()
     outputs = networks.every_layer(net)
+    rows, image = on_a_grid(net, (70, 256)), net.input((1, 9, 13, 70), "int8")
+    outputs += [product(net, rows, 99, *form) for form in [(8,), (4,), (4, 8), (8, 1, 0.05)]]
+    outputs += [net.quantized_conv(image, (-7, 40), 99, (3, 3), density=0.05)]
+    outputs += [net.conv(net.input((1, 12, 12, 9)), 9, (3, 3))]
+    outputs += [
+        matmul(softmax(matmul(net.input((9, 20)), net.input((20, 30)))), net.input((30, 8)))
+    ]
     library = net.build(outputs, f"llvm -mtriple=aarch64-linux-gnu {cpu}")
-    assert "fmla\tv" in library.executable.mod.imports[0].inspect_source("asm")
+    code = library.executable.mod.imports[0].inspect_source("asm")
+    assert "fmla\tv" in code
+    assert ("sdot\tv" in code) == ("neoverse" in cpu)
     files = [str(tmp_path / name) for name in ("model.so", "inputs", "outputs")]
     library.export_library(files[0], cc=COMPILER)
     tvm.runtime.save_param_dict_to_file({str(i): x for i, x in enumerate(net.inputs)}, files[1])

@@ -1,6 +1,6 @@
 """What a 32-bit lane holds: one float32, or neighbouring channels of a quantised tensor.
 
-One kernel source serves all three kinds. A quantised value is stored less an origin.
+One kernel source serves every kind. A quantised value is stored less an origin.
 """
 
 from collections.abc import Sequence
@@ -134,8 +134,28 @@ class QuadArithmetic(Arithmetic):
         return -128
 
 
+class SignedQuadArithmetic(QuadArithmetic):
+    """Four signed bytes, for Arm's `sdot`."""
+
+    part_dtype = "int8"
+
+    def mac(self, total: Expr, activations: Expr, weights: Expr) -> Expr:
+        quads = (tirx.reinterpret("int8x16", word) for word in (activations, weights))
+        return tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.sdot", total, *quads)
+
+    def join(self, channels: Sequence[Expr]) -> Expr:
+        return super().join([part & 0xFF for part in channels])
+
+    def split(self, word: Expr) -> list[Expr]:
+        return [(byte ^ 0x80) - 0x80 for byte in super().split(word)]
+
+    def origin(self, zero_point: Expr) -> Expr:
+        return 0
+
+
 def arithmetic_of(layer: Layer, machine: Machine) -> Arithmetic:
     if layer.quantized is None:
         return Arithmetic(machine)
-    is_bytes = layer.quantized.is_int8 and machine.multiplies_quads
-    return QuadArithmetic(machine) if is_bytes else PairArithmetic(machine)
+    if not (layer.quantized.is_int8 and machine.quad_dtype):
+        return PairArithmetic(machine)
+    return (SignedQuadArithmetic if machine.quad_dtype == "int8" else QuadArithmetic)(machine)

@@ -60,7 +60,7 @@ class Machine:
     strip_tiles: Mapping[int, tuple[int, int]]
     sparse_vectors: int  # the most accumulators that one nonzero feeds
     multiplies_pairs: bool  # whether one instruction multiplies and adds pairs of int16
-    multiplies_quads: bool = False  # the same for four bytes
+    quad_dtype: str = ""  # of the bytes that one multiplies and adds in fours, if any does
     # A target does not tell its caches, so these are the smallest in common use.
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
@@ -96,9 +96,9 @@ NEON = Machine(
     "neon",
     lanes=4,
     registers=32,
-    planar_tiles={1: (6, 4), 2: (4, 4)},
-    row_tiles={1: (6, 4), 2: (4, 4)},
-    strip_tiles={1: (8, 2), 2: (4, 2)},
+    planar_tiles={1: (6, 4), 2: (4, 4), 4: (8, 3)},
+    row_tiles={1: (6, 4), 2: (4, 4), 4: (6, 4)},
+    strip_tiles={1: (8, 2), 2: (4, 2), 4: (2, 2)},
     sparse_vectors=16,
     multiplies_pairs=False,
 )
@@ -114,10 +114,12 @@ def machine_for(target: Target, threads: int = 1) -> Machine:
     def has(feature: str) -> bool:
         return bool(codegen.target_has_features(feature, target))
 
-    if architecture(target) != "x86_64":
-        machine = NEON if architecture(target) == "aarch64" else GENERIC
+    if architecture(target) == "aarch64":
+        machine = replace(NEON, quad_dtype="int8" * has("dotprod"))
+    elif architecture(target) != "x86_64":
+        machine = GENERIC
     elif has("avx512bw"):
-        machine = replace(AVX512, multiplies_quads=has("avx512vnni"))
+        machine = replace(AVX512, quad_dtype="uint8" * has("avx512vnni"))
     else:
-        machine = replace(AVX2, multiplies_quads=has("avxvnni")) if has("avx2") else SSE2
+        machine = replace(AVX2, quad_dtype="uint8" * has("avxvnni")) if has("avx2") else SSE2
     return replace(machine, threads=threads)

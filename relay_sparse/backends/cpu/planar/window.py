@@ -110,7 +110,9 @@ class Reader:
         if may_stack and window.strides == (1, 1) and width == layer.input.width:
             self.stack, lanes = stacked_rows(layer.output, machine)  # narrow rows share a vector
         self.lanes, self.column_tiles = lanes, ceil_div(width, lanes)
-        self._padding_word = int(np.full(4, self.arithmetic.stored_zero(layer), "u1").view("i4")[0])
+        self._padding_word = (
+            np.full(4, self.arithmetic.stored_zero(layer)).astype("u1").view("i4").item()
+        )
         # AVX2 picks every second float cheaply only within each half of a vector, so sums are kept
         # in that order and put right once.
         is_split = not natural_order and window.strides[1] == 2 and lanes == 8
