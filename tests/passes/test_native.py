@@ -139,3 +139,12 @@ def test_the_aot_executor():
     result = relay.create_executor("aot").evaluate(samples.scale_function())(samples.X, samples.W)
     assert result[0].device == tvm.cpu()
     assert_array_equal(result[0].numpy(), samples.X * samples.W)
+
+
+def test_llvm_knows_that_a_kernels_tensors_do_not_overlap():
+    code = samples.scale().runtime_module.imports[0].inspect_source("ll")
+    kernels = [
+        line for line in code.splitlines() if line.startswith("define") and "_compute_" in line
+    ]
+    assert kernels
+    assert all("noalias" in line for line in kernels)

@@ -78,7 +78,9 @@ class Code(Kernel):
             self.do(tirx.tvm_throw_last_error())
 
     def function(self, parameters: list[tirx.Var]) -> tirx.PrimFunc:
-        return tirx.PrimFunc(parameters, self.finish(), tvm.ir.PrimType(STATUS))
+        function = tirx.PrimFunc(parameters, self.finish(), tvm.ir.PrimType(STATUS))
+        # TVM takes this from one function for the whole module. Without it, kernels are slower.
+        return function.with_attr("tirx.noalias", True)
 
 
 class Functions:

@@ -45,8 +45,6 @@ def split(packed: tirx.PrimFunc, name: tvm.ir.GlobalVar) -> tuple[tirx.PrimFunc,
     caller = Code()
     caller.run(call(name, *(address_of(buffer.data) for buffer in buffers), *symbols))
     function = direct.function([*addresses, *symbols])
-    if packed.attrs.get("tirx.noalias"):
-        function = function.with_attr("tirx.noalias", True)
     return packed.with_body(_with_compute(packed.body, caller.finish())), function
 
 
