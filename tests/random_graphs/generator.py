@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.random_graphs import layers
+from tests.random_graphs import layers, transformers
 from tests.random_graphs.graph import Graph, Value
 from tests.random_graphs.number_types import TYPES
 
@@ -107,12 +107,7 @@ def attention(g, x):
     scores = layers.matmul(g, x, layers.dense(g, x, x.channels), adj_y=True)
     if g.chance(0.35):
         return scores
-    scores = layers.masked(g, scores) if g.is_float and g.chance(0.6) else scores
     return layers.matmul(g, layers.softmax(g, scores), x, adj_y=False)
-
-
-def norm(g, x):
-    return layers.norm(g, x) if g.is_float and x.channels > 2 else layers.activation(g, x)
 
 
 IMAGE_STEPS = (
@@ -125,10 +120,12 @@ IMAGE_STEPS = (
     *map(conv_then, (layers.activation, layers.pool, layers.mean, layers.resize)),
     *(layers.activation, residual, bottleneck, gate, branches, padded_window),
     *(enlarged_pointwise, flatten, reshaped_epilogue, layers.transposed_conv, bottleneck),
+    transformers.norm,
 )
 ROW_STEPS = (
     *[layers.dense, layers.dense, attention, sparse_features] * 2,
-    *(layers.activation, layers.softmax, broadcast, residual, reshaped_epilogue, norm),
+    *(layers.activation, layers.softmax, broadcast, residual, reshaped_epilogue),
+    *(transformers.attention, transformers.attention, transformers.norm),
 )
 
 
@@ -182,7 +179,7 @@ def generate(seed, most_steps=MOST_STEPS):
     steps = min(int(rng.choice([1, 2, 3, MOST_STEPS], p=[0.35, 0.4, 0.2, 0.05])), most_steps)
     first = None
     if rng.random() < _RARE_START_SHARE:
-        first = (sparse_features, attention, norm)[rng.integers(3)]
+        first = rng.choice([sparse_features, attention, transformers.attention, transformers.norm])
         if first is sparse_features:
             numbers, open_axes, shape = "float32", (), (shape[0], min(shape[-1], 64))
         else:

@@ -217,35 +217,6 @@ def row_sums(g, x):
     return g.op("SUM", x, [-1], reach=x.reach.any(-1, keepdims=True), keep_dims=True)
 
 
-def norm(g, x):
-    """A layer norm or an RMS norm, as converters spell them out."""
-
-    def mean_of(y):
-        return g.op("MEAN", y, [-1], reach=y.reach.any(-1, keepdims=True), keep_dims=True)
-
-    if g.chance(0.6):
-        x = g.op("SUB", x, mean := mean_of(x), reach=x.reach | mean.reach)
-    g.squarings += 2
-    power = mean_of(g.op("MUL", x, x, reach=x.reach))
-    power = g.op("ADD", power, [1e-3], reach=power.reach)
-    factor = g.op("RSQRT", power, reach=power.reach)
-    x = g.op("MUL", x, factor, reach=x.reach | factor.reach)
-    for opcode in ("MUL", "ADD")[: g.pick(0, 1, 2)]:
-        x = binary(g, x, g.constant((x.channels,)), opcode)
-    return x
-
-
-def masked(g, scores):
-    """Scaled, and then with some positions removed. Each row keeps its first."""
-    rows, columns = scores.shape[1:]
-    scores = g.op("MUL", scores, [0.2], reach=scores.reach)
-    hidden = g.pick(
-        ~np.tri(rows, columns, dtype=bool), np.arange(columns) > g.rng.integers(columns)
-    )
-    mask = np.where(hidden, g.pick(-1e9, -np.finfo("float32").max), 0).astype("float32")
-    return g.op("ADD", scores, g.builder.constant(mask), reach=scores.reach)
-
-
 def matmul(g, x, y, adj_y):
     """Of two run-time tensors, [N, rows, depth] and [N, depth, columns] or its transpose."""
     columns = y.reach.any(3 if adj_y else 2)[:, :, None]

@@ -1,19 +1,19 @@
-"""The quick run. `make fuzz` checks thousands more, and lists the seeds that reach each kernel."""
+"""The quick run. `make fuzz` checks thousands more."""
 
 import functools
+import json
 
 import numpy as np
 import pytest
 
-from tests.random_graphs import trial
+from tests.random_graphs import pick, trial
 from tests.random_graphs.generator import generate
 from tests.random_graphs.number_types import TYPES
 
-_AVX2 = "llvm -mcpu=x86-64-v3"
-# Seeds for the rarer kernels and number types. The instruction set changes what is chosen.
-_RARE = (1, 12, 23, 34, 36, 38, 44, 49, 56, 62, 74, 137, 152)
-TRIALS = [trial.trial_of(seed) for seed in range(36)]
-TRIALS += [trial.Trial(seed, _AVX2, 2) for seed in _RARE if _AVX2 in trial.targets()]
+_PICKED = sorted(set(json.loads(pick.SEEDS.read_text()).values()))
+TRIALS = [trial.trial_of(seed) for seed in range(30)]
+if pick.TARGET in trial.targets():
+    TRIALS += [trial.Trial(seed, pick.TARGET, pick.THREADS) for seed in _PICKED]
 
 
 def test_random_graphs_are_right_and_reach_every_tuned_kernel():
@@ -23,13 +23,13 @@ def test_random_graphs_are_right_and_reach_every_tuned_kernel():
     assert sum(outcome.status == "skip" for outcome in outcomes) < len(outcomes) / 10
     reached = frozenset().union(*(outcome.rules for outcome in outcomes))
     print("Reached:", *sorted(reached))
-    if _AVX2 not in trial.targets():
-        pytest.skip("the seeds for the rarer kernels need AVX2")
-    assert trial.KERNELS - reached == set(), "add a seed that reaches each to _RARE"
+    if pick.TARGET not in trial.targets():
+        pytest.skip("the picked seeds need AVX2")
+    assert trial.KERNELS - reached == set(), pick.__doc__
 
 
 def test_the_quick_run_has_every_number_type():
-    assert {generate(one.seed).numbers for one in TRIALS} == set(TYPES)
+    assert {generate(seed).numbers for seed in _PICKED} == set(TYPES), pick.__doc__
 
 
 def test_a_leak_is_found():

@@ -87,19 +87,32 @@ def run(trial):
     return outcome
 
 
+def build(sample, trial):
+    return relay.compile(sample.content, cache=False, **vars(_options(sample, trial)))
+
+
+def kernels_of(model):
+    layers = [layer for kernel in model.library.kernels for layer in kernel.layers]
+    return frozenset(name for layer in layers for name in (layer.rule, layer.fusion) if name)
+
+
+def _options(sample, trial):
+    specs = samples.input_specs(read_model(sample.content).signature(None))
+    shapes = {position: spec.shape for position, spec in enumerate(specs)}
+    return BuildOptions(trial.target, shapes, threads=trial.threads)
+
+
 def _attempt(trial):
     sample, rules = generate(trial.seed, trial.steps), frozenset()
     entry = Entry(sample.content, read_model(sample.content).signature(None))
-    shapes = {n: spec.shape for n, spec in enumerate(samples.input_specs(entry.signature))}
-    options = BuildOptions(trial.target, shapes, threads=trial.threads)
+    options = _options(sample, trial)
     try:
         judge = Judge(entry, _calls(sample, entry), checking.builder(options))
     except LiteRTRefusesError as error:
         return Outcome(trial, "skip", str(error))
     try:
-        model = relay.compile(sample.content, cache=False, **vars(options))
-        layers = [layer for kernel in model.library.kernels for layer in kernel.layers]
-        rules = frozenset(name for layer in layers for name in (layer.rule, layer.fusion) if name)
+        model = build(sample, trial)
+        rules = kernels_of(model)
         problems = [*_wrong_answers(model, judge), *leaks(model, sample)]
     except Exception:
         problems = [traceback.format_exc(-3)]
