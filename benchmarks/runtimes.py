@@ -38,6 +38,7 @@ def contestants(
     for position, array in enumerate(inputs):
         module.set_input(position, array)
     peer = litert.Interpreter(content, signature, shapes, threads=threads)
+    peer(*inputs)  # `invoke` runs on the inputs of the last call.
     return {
         OURS: module.run,
         LITERT: peer.invoke,
