@@ -109,8 +109,9 @@ class Walker:
                 self._graph.declare(extent)
         return [operand.expr for operand in self._convert(subgraph, inputs, "t")]
 
-    def _inline(self, graph: Graph, index: int, inputs: Sequence[Value]) -> list[Input]:
-        subgraph = graph.model.subgraphs[index]
+    def _inline(self, graph: Graph, called: int | Subgraph, inputs: Sequence[Value]) -> list[Input]:
+        subgraph = graph.model.subgraphs[called] if isinstance(called, int) else called
+        index = subgraph.index
         require(
             len(inputs) == len(subgraph.inputs),
             f"subgraph {index} takes {len(subgraph.inputs)} inputs, not {len(inputs)}",

@@ -28,7 +28,7 @@ Value = Any
 Rule = tuple[Expr, str]  # A condition, and what is wrong if it fails.
 
 _INLINE_ELEMENTS = 16
-_OPAQUE = 8
+OPAQUE = 8
 # TVM assumes that symbolic extents are not negative, so signed integers are stored shifted.
 _SIGN_OFFSET = 2**41
 _CHOICES = (tirx.Select, tirx.Min, tirx.Max)
@@ -40,7 +40,7 @@ class State:
 
     name: str
     tensor: int
-    initial: int | None  # None stands for random bits.
+    initial: float | None  # None stands for random bits.
     parameter: relax.Var
     latest: Value
 
@@ -179,7 +179,7 @@ class Graph:
             function = tvm.s_tir.renew_defs(function)
             operands += free
             if free:  # TVM cannot fuse a kernel that takes scalars.
-                function = function.with_attr("op_pattern", _OPAQUE)
+                function = function.with_attr("op_pattern", OPAQUE)
         # The prefix keeps a kernel from taking the name of a C function, such as `exp`.
         label = "tflite_" + re.sub(r"[^a-z0-9]", "_", self.opcode.lower())
         name = self.builder.add_func(function.without_attr("global_symbol"), label)

@@ -145,7 +145,7 @@ class Node:
     subgraph: Subgraph
     operator: Operator
     # Converts another subgraph into a graph, from its inputs' values to its outputs.
-    inline: Callable[[Graph, int, Sequence[Value]], list[Input]]
+    inline: Callable[[Graph, int | Subgraph, Sequence[Value]], list[Input]]
 
     @property
     def options(self) -> Options:

@@ -11,9 +11,10 @@ from tvm import relax
 from relay_sparse.kernels.scalars import Expr, in_range
 from relay_sparse.ops.composite import CompositeAttrs, composite
 
-from .. import arrays, calls
+from .. import arrays, calls, loop_bodies
 from ..calls import Kind
 from ..graph import Graph, Value
+from ..model import Subgraph
 from ..node import Handle, Input, Node
 from ..symbolic import is_static, require, support
 from ..table import register_operator
@@ -187,6 +188,8 @@ def while_(node: Node, *operands: Input) -> list[Value]:
         len(loop.inputs) == len(loop.outputs) == len(operands),
         "the body does not return what it takes",
     )
+    count = len(operands)
+    loop, operands = _hoisting(node, loop_bodies.with_row_updates(loop), operands)
     passed_on = [a == b for a, b in zip(loop.inputs, loop.outputs, strict=True)]
     fixed = [
         x.dtype == "resource" or (x.is_constant and is_passed_on)
@@ -194,7 +197,7 @@ def while_(node: Node, *operands: Input) -> list[Value]:
     ]
 
     def goes_on(where: Graph, values: list[Value]) -> Value:
-        outputs = node.inline(where, test, values)
+        outputs = node.inline(where, test, values[:count])
         require(len(outputs) == 1, "the condition must have one output")
         return _truth(where, outputs[0].value)
 
@@ -204,7 +207,7 @@ def while_(node: Node, *operands: Input) -> list[Value]:
     returned: list[Kind] = []
 
     def body(inner: Graph, parameters: list[relax.Var]) -> list[Value]:
-        outputs = node.inline(inner, step, arguments.receive(inner, parameters[1:]))
+        outputs = node.inline(inner, loop, arguments.receive(inner, parameters[1:]))
         carried = [
             _as_declared(inner, outputs[place], parameter)
             for place, parameter in zip(arguments.places, parameters[1:], strict=False)
@@ -228,9 +231,31 @@ def while_(node: Node, *operands: Input) -> list[Value]:
             break
         kinds = common
     repeated = calls.repeat(graph, function, kinds)
-    return arguments.receive(
-        graph, calls.call(graph, repeated, [first, *arguments.values], kinds)[1:]
-    )
+    finals = calls.call(graph, repeated, [first, *arguments.values], kinds)[1:]
+    return arguments.receive(graph, finals)[:count]
+
+
+def _hoisting(
+    node: Node, loop: Subgraph, operands: Sequence[Input]
+) -> tuple[Subgraph, tuple[Input, ...]]:
+    """The body and the operands, once the products with the steps of a sequence come first."""
+    graph, extra = node.graph, []
+    sequences = [
+        place
+        for place, x in enumerate(operands)
+        if loop.inputs[place] == loop.outputs[place]
+        and x.dtype == "float32"
+        and x.rank == 3
+        and graph.same(x.shape[2:], loop.tensors[loop.inputs[place]].shape[2:])
+    ]
+    loop, hoisted = loop_bodies.without_input_products(loop, sequences)
+    for each, index in zip(hoisted, loop.inputs[len(operands) :], strict=True):
+        steps, batch, depth = (sequence := operands[each.sequence]).shape
+        rows = arrays.reshape(graph, sequence.expr, [steps * batch, depth])
+        (sums,) = node.inline(graph, each.product, [graph.expr(rows)])
+        value = arrays.reshape(graph, sums.expr, [steps, batch, sums.shape[1]])
+        extra.append(Input(graph, loop.tensors[index], graph.expr(value)))
+    return loop, (*operands, *extra)
 
 
 def _as_declared(graph: Graph, output: Input, parameter: relax.Var) -> Value:

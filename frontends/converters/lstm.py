@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from tflite import LSTMKernelType
+from tvm import relax
 
 from relay_sparse.kernels import recurrent, transcendental
 
-from .. import quantization
+from .. import arrays, quantization
 from ..graph import Value
 from ..node import Input, Node, Slot
 from ..symbolic import is_static, require, support
@@ -21,6 +22,7 @@ from .recurrent import (
     both_ways,
     factor_of,
     float_cell,
+    gate_sums,
     given,
     input_sums,
     joined,
@@ -91,7 +93,6 @@ def _lstm(node: Node, sources: list[Source], lstm: _Lstm, backward: bool = False
     batch = graph.shape(sums)[1]
     tensors = {
         "inputs": graph.with_shape(sums, [*graph.shape(sums)[:2], len(lstm.weights) * size]),
-        **kernel_matrix(graph, "recurrent", lstm.recurrent, [size, width], is_float),
         "bias": vector(lstm.biases),
     }
     if any(lstm.peepholes):
@@ -106,6 +107,17 @@ def _lstm(node: Node, sources: list[Source], lstm: _Lstm, backward: bool = False
         "output": variable(node, lstm.output, [batch, width]),
         "cell": variable(node, lstm.cell, [batch, size]),
     }
+    matrix = kernel_matrix(graph, "recurrent", lstm.recurrent, [size, width], is_float)
+    if graph.same(graph.shape(sums)[:1], [1]) and "recurrent_scales" not in matrix:
+        # A stream's one step needs no loop, so this product too can have a tuned kernel.
+        products = gate_sums(node, states["output"].latest, lstm.output, lstm.recurrent)
+        products = graph.expr(arrays.reshape(graph, products, graph.shape(tensors["inputs"])))
+        if is_float:
+            tensors["inputs"] = relax.op.add(graph.expr(tensors["inputs"]), products)
+        else:
+            tensors["recurrent_sums"] = products
+    else:
+        tensors |= matrix
     if is_float:
         return scan(node, float_cell(node).lstm, tensors, states, data, backward)
     cell = _integer_cell(node, data, lstm)

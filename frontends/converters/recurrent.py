@@ -68,6 +68,8 @@ def given(operands: OptionalInputs, what: str) -> list[Input]:
 def joined(graph: Graph, values: Sequence[Value], shape: list[Expr]) -> Value:
     """`values`, each of `shape`, one after another along the first axis."""
     parts = [graph.with_shape(value, shape) for value in values]
+    if arrays.is_known(*parts) and len({part.dtype for part in parts}) == 1:
+        return np.concatenate(parts)
     return arrays.concatenate(graph, parts, 0, graph.dtype(parts[0]))
 
 
@@ -93,6 +95,24 @@ class Source:
     weights: list[Input]
 
 
+def gate_sums(node: Node, rows: Value, like: Input, weights: list[Input]) -> Value:
+    """The products of `rows`, which are quantised as `like` is, with each gate's matrix.
+
+    They lie side by side. Matrices that need no scale of their own make one wide product.
+    """
+    graph, shape = node.graph, weights[0].shape
+    if like.dtype != "float32":
+        matrix = graph.expr(joined(graph, [each.value for each in weights], shape))
+        return graph.expr(qnn.dense_accumulate(graph.expr(rows), matrix, like.zero_point))
+    if all(each.dtype == "float32" for each in weights):
+        matrix = graph.expr(joined(graph, [each.value for each in weights], shape))
+        return graph.expr(relax.op.matmul(graph.expr(rows), relax.op.permute_dims(matrix)))
+    asymmetric, count = node.options["asymmetric_quantize_inputs"], graph.shape(rows)[0]
+    gates = [float_product(graph, rows, each, asymmetric) for each in weights]
+    gates = [graph.with_shape(gate, [count, shape[0]]) for gate in gates]
+    return graph.expr(arrays.concatenate(graph, gates, 1, "float32"))
+
+
 def input_sums(node: Node, sources: list[Source], backward: bool) -> Value:
     """The input-to-gate products of all time steps, as [time, batch, gates * size]."""
     graph, total = node.graph, None
@@ -106,17 +126,8 @@ def input_sums(node: Node, sources: list[Source], backward: bool) -> Value:
         time, batch, depth = graph.shape(value)
         value = arrays.flip(graph, value, [0]) if backward else value
         rows = graph.expr(arrays.reshape(graph, value, [time * batch, depth]))
-        asymmetric = node.options["asymmetric_quantize_inputs"]
-        gates = [
-            float_product(graph, rows, weights, asymmetric)
-            if data.dtype == "float32"
-            else qnn.dense_accumulate(rows, weights.expr, data.zero_point)
-            for weights in source.weights
-        ]
-        size = source.weights[0].shape[0]
-        gates = [graph.with_shape(gate, [time * batch, size]) for gate in gates]
-        sums = arrays.concatenate(graph, gates, 1, graph.dtype(gates[0]))
-        sums = arrays.reshape(graph, sums, [time, batch, len(gates) * size])
+        sums = gate_sums(node, rows, data, source.weights)
+        sums = arrays.reshape(graph, sums, [time, batch, graph.shape(sums)[1]])
         if total is not None:
             sums = relax.op.add(total, graph.with_shape(sums, graph.shape(total)))
         total = sums
@@ -248,20 +259,21 @@ def svdf(
             lambda x: fixed_point.saturate(fixed_point.rescale(x, *factor), history.dtype),
             qnn.dense_accumulate(data.expr, feature_weights.expr, data.zero_point),
         )
-        taps, wide = arrays.cast(graph, time_weights.value, "int64"), "int64"
+        taps, wide = arrays.cast(graph, time_weights.value, "int32"), "int32"
 
     def shifted(index: list[Expr], old: Expr, new: Expr) -> Expr:
-        row, position = index
-        is_newest = position % memory == memory - 1
-        return tirx.if_then_else(is_newest, new(row, position // memory), old(row, position + 1))
+        row, number, age = index
+        return tirx.if_then_else(age < memory - 1, old(row, number, age + 1), new(row, number))
 
     features = graph.with_shape(features, [batch, filters])
-    state.latest = graph.expr(
-        graph.generate([batch, filters * memory], shifted, state.latest, features)
-    )
+    old = arrays.reshape(graph, state.latest, [batch, filters, memory])
+    new = graph.generate([batch, filters, memory], shifted, old, features)
+    state.latest = graph.expr(arrays.reshape(graph, graph.expr(new), [batch, filters * memory]))
     units = [filters // rank, rank * memory]
     window = arrays.cast(graph, arrays.reshape(graph, state.latest, [batch, *units]), wide)
     weighted = relax.op.multiply(window, graph.expr(arrays.reshape(graph, taps, units)))
+    if data.dtype != "float32":  # A product fits 32 bits, and their sum may not.
+        weighted = arrays.cast(graph, graph.expr(weighted), wide := "int64")
     sums = reduce.sum(graph.expr(weighted), 2)
     offsets = np.zeros([], wide) if bias is None else graph.with_shape(bias.value, units[:1])
     if data.dtype == "float32":

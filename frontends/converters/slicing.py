@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from tvm import te, tirx
 
-from relay_sparse.kernels.scalars import Expr, as_index, ceil_div
+from relay_sparse.kernels.builder import UPDATES_SLICE
+from relay_sparse.kernels.scalars import INDEX, Expr, as_index, ceil_div, in_range
 
 from .. import arrays
-from ..graph import Graph, Rule, Value
+from ..graph import OPAQUE, Graph, Rule, Value
+from ..loop_bodies import ROW_INDEX
 from ..node import Input, Node
 from ..symbolic import (
     all_of,
@@ -202,6 +204,11 @@ def broadcast_to(node: Node, data: Input, shape: Input) -> Value:
 @register_operator("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(node: Node, data: Input, update: Input, begin: Input) -> Value:
     graph = node.graph
+    if node.options[ROW_INDEX]:
+        starts = _row_start(graph, data, begin)
+        update = Input(graph, update.tensor, graph.with_shape(update.expr, [1, *data.shape[1:]]))
+    else:
+        starts = arrays.cast(graph, graph.with_shape(begin.expr, [data.rank]), INDEX)
     slack = [whole - n for whole, n in zip(data.shape, update.shape, strict=True)]
     shape = graph.settle(data.shape, (all_of(*(n >= 0 for n in slack)), "the update is too large"))
 
@@ -211,9 +218,16 @@ def dynamic_update_slice(node: Node, data: Input, update: Input, begin: Input) -
         inside = (all_of(i >= 0, i < n) for i, n in zip(at, update.shape, strict=True))
         return tirx.if_then_else(all_of(*inside), new(*at), old(*index))
 
-    return graph.generate(
-        shape, element, data.expr, update.expr, graph.with_shape(begin.expr, [data.rank])
-    )
+    call = graph.generate(shape, element, data.expr, update.expr, starts)
+    kernel = graph.builder.get()[name := call.args[0]]
+    graph.builder.update_func(name, kernel.with_attrs({UPDATES_SLICE: True, "op_pattern": OPAQUE}))
+    return call
+
+
+def _row_start(graph: Graph, data: Input, row: Input) -> Value:
+    rows = data.shape[0]
+    index = graph.checked(row.typed, lambda i, _: in_range(i, rows), "a step is out of range")
+    return graph.generate([data.rank], lambda at, i: select(at[0] == 0, as_index(i()), 0), index)
 
 
 @register_operator("DILATE")

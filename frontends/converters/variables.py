@@ -53,19 +53,34 @@ def assign_variable(node: Node, handle: Input, value: Input) -> list[Value]:
 
 @register_operator("CALL_ONCE")
 def call_once(node: Node) -> list[Value]:
-    """Runs the subgraph every time, but keeps its assignments only until a state flag is set."""
+    """A variable that the subgraph fills with one number starts as that number.
+
+    For any other, the subgraph runs every time, and its assignment counts until a flag is set.
+    """
     graph = node.graph
     subgraph = node.options["init_subgraph_index"]
-    started = graph.state(("started", subgraph), f"initialised{subgraph}", -1, [], "bool", 0)
     before = {key: state.latest for key, state in graph.states.items()}
     node.inline(graph, subgraph, [])
-    for key, state in graph.states.items():
+    started = None
+    for key, state in list(graph.states.items()):
         old, new = before.get(key, state.parameter), state.latest
-        if key not in before and arrays.is_known(new) and not new.tobytes().strip(b"\0"):
-            state.latest = old  # A new state starts as zeros anyway.
+        if key not in before and (number := _sole_number(new)) is not None:
+            state.initial, state.latest = number, old
         elif new is not old:
+            started = graph.state(
+                ("started", subgraph), f"initialised{subgraph}", -1, [], "bool", 0
+            )
             state.latest = graph.expr(
                 relax.op.where(*(graph.expr(x) for x in (started.latest, old, new)))
             )
-    started.latest = np.array(True)
+    if started:
+        started.latest = np.array(True)
     return []
+
+
+def _sole_number(value: Value) -> float | None:
+    if not arrays.is_known(value) or value.dtype.kind not in "biuf" or not value.size:
+        return None
+    number = value.flat[0]
+    is_uniform = value.tobytes() == number.tobytes() * value.size
+    return number.item() if is_uniform and np.isfinite(number) else None

@@ -35,8 +35,9 @@ from .scalars import (
 )
 
 ERROR_FLAG = "error_flag"
-# An attribute of a kernel: the position of the input whose memory its output may be.
-IN_PLACE = "relay_sparse.in_place"
+# Marks the kernel (data, update, int64 starts) -> `data` with `update` at the clamped starts.
+# A native entry writes that itself, in place if `data` is not needed again.
+UPDATES_SLICE = "relay_sparse.updates_slice"
 SEALED = "extern_scope"
 # Annotations of a loop. The first marks a serial one whose iterations a GPU may run at once. The
 # second marks a parallel one inside `if work is large`, whose `else` does the same serially.

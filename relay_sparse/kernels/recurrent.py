@@ -2,6 +2,7 @@
 
 The products with the input do not depend on the state, so the caller computes them beforehand for
 all steps. Matrices are stored with the output last, which lets their products vectorise.
+For a single step the caller computes the product with the state too, and passes no "recurrent".
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,8 @@ from .scalars import Expr, as_index
 Factor = tuple[int, int]  # From `fixed_point.split_factor`.
 Arrays = Mapping[str, Array]
 Step = Callable[[Kernel, Arrays], None]
+# Of a matrix. Each sum is then loaded and stored once for that many products.
+_ROWS_AT_ONCE = 4
 
 
 def scan(step: Step, tensors: Mapping[str, te.Tensor], states: Sequence[str]) -> list[te.Tensor]:
@@ -26,6 +29,7 @@ def scan(step: Step, tensors: Mapping[str, te.Tensor], states: Sequence[str]) ->
     each under the same name, and updates the states in place.
     """
     time, batch, _ = tensors["inputs"].shape
+    per_step = [name for name in ("inputs", "recurrent_sums") if name in tensors]
     finals = [(list(tensors[name].shape), str(tensors[name].dtype)) for name in states]
 
     def body(k: Kernel, *arrays: Array) -> None:
@@ -35,14 +39,15 @@ def scan(step: Step, tensors: Mapping[str, te.Tensor], states: Sequence[str]) ->
         def sequence(b: Expr) -> None:
             rows = {
                 name: k.scratch(given[name].shape[-1:], given[name].dtype, name)
-                for name in ("inputs", *states)
+                for name in (*per_step, *states)
             }
             for name in states:
                 with k.loop(rows[name].size) as i:
                     rows[name][i] = given[name][b, i]
             with k.loop(history.shape[0]) as t:
-                with k.loop(rows["inputs"].size) as i:
-                    rows["inputs"][i] = given["inputs"][t, b, i]
+                for name in per_step:
+                    with k.loop(rows[name].size) as i:
+                        rows[name][i] = given[name][t, b, i]
                 step(k, {**given, **rows})
                 with k.loop(history.shape[2]) as i:
                     history[t, b, i] = rows[states[0]][i]
@@ -62,10 +67,21 @@ def _sums(k: Kernel, element: Callable[[Expr], Expr], matrix: Array, dtype: str)
     sums = k.scratch([columns], dtype, "sums")
     with k.loop(columns) as column:
         sums[column] = 0
-    with k.loop(rows) as row:
-        (factor,) = k.hold([element(row).astype(dtype)])
+
+    def add(first: Expr, count: int) -> None:
+        factors = k.hold([element(first + row) for row in range(count)])
+        if dtype != "float32":  # Nine bits; a CPU multiplies those faster when it knows.
+            factors = [factor.astype("int16").astype(dtype) for factor in factors]
         with k.loop(columns) as column:
-            sums[column] += factor * matrix[row, column].astype(dtype)
+            terms = (x * matrix[first + row, column].astype(dtype) for row, x in enumerate(factors))
+            sums[column] = sum(terms, sums[column])
+
+    groups, rest = divmod(rows, _ROWS_AT_ONCE)
+    if groups:
+        with k.loop(groups) as group:
+            add(group * _ROWS_AT_ONCE, _ROWS_AT_ONCE)
+    if rest:
+        add(groups * _ROWS_AT_ONCE, rest)
     return sums
 
 
@@ -79,6 +95,8 @@ class FloatCell:
     projection_clip: float = 0
 
     def _add_product(self, k: Kernel, a: Arrays, vector: Array, name: str, out: Array) -> None:
+        if name not in a:
+            return
         if f"{name}_scales" not in a:
             sums = _sums(k, vector.load, a[name], "float32")
             with k.loop(out.size) as i:
@@ -185,9 +203,12 @@ class IntegerCell:
     def lstm(self, k: Kernel, a: Arrays) -> None:
         gates, cell, output = a["inputs"], a["cell"], a["output"]
         size, count = cell.size, len(self.gates)
-        recurrent = _sums(
-            k, lambda i: output[i].astype("int32") - self.output_zero_point, a["recurrent"], "int32"
-        )
+
+        def centred(i: Expr) -> Expr:
+            return output[i].astype("int32") - self.output_zero_point
+
+        is_given = "recurrent_sums" in a
+        recurrent = a["recurrent_sums"] if is_given else _sums(k, centred, a["recurrent"], "int32")
 
         def finish(position: int) -> None:
             gate, start = self.gates[position], position * size

@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from ...kernels.builder import IN_PLACE
+from ...kernels.builder import UPDATES_SLICE
 from ...kernels.scalars import INDEX, Expr, as_index, find_all, folded, simplify, static, substitute
 from ...kernels.signals import LOOP_ATTRIBUTE
 from ...runtime.manifest import Manifest
@@ -17,6 +17,7 @@ from .code import ALIGNMENT, WORD, Code, call, word
 from .direct_calls import symbols_of
 from .memory import Block, Home, Layout
 from .program import NotNativeError, Program, Scope, Tensor, byte_size, is_same
+from .update_slice import update_slice
 from .weights import Weights
 
 # A Tensor, a tuple of values, a list of extents, a scalar or None.
@@ -35,7 +36,6 @@ class Callee:
     symbols: list[tirx.Var]
     can_fail: bool
     uses_threads: bool
-    in_place: int | None
 
 
 @dataclass
@@ -66,7 +66,6 @@ class Shared:
                 symbols_of(buffers, scalars),
                 bool(find_all(function.body, tirx.AssertStmt)),
                 any(x.kind == tirx.ForKind.PARALLEL for x in find_all(function.body, tirx.For)),
-                int(function.attrs[IN_PLACE]) if IN_PLACE in function.attrs else None,
             )
         return self.kernels[name]
 
@@ -217,6 +216,9 @@ class Entry(Program):
         if not isinstance(expr.op, tvm.ir.GlobalVar):
             return self._builtin(expr, ty)
         name, arguments = expr.op.name_hint, [self._value(x) for x in expr.args]
+        if UPDATES_SLICE in self._shared.mod[name].attrs:
+            update_slice(self, *(x for x in arguments if isinstance(x, Tensor)))
+            return ()
         if isinstance(self._shared.mod[name], tirx.PrimFunc):
             return self._call_kernel(self._shared.kernel(name), arguments)
         return self._inline(name, arguments)
@@ -274,11 +276,6 @@ class Entry(Program):
             tensors,
             can_fail=kernel.can_fail,
         )
-        if kernel.in_place is not None:
-            old = arguments[kernel.in_place].block.root
-            if [tensor.block.root for tensor in tensors].count(old) == 1:
-                tensors[-1].block.overwrites = old, self.now
-                self.scope.in_place.append(tensors[-1].block)
         return ()
 
     def _inline(self, name: str, arguments: Sequence[Value]) -> Value:
