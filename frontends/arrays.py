@@ -12,6 +12,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from relay_sparse.kernels.scalars import Expr, as_index, dtype_of, is_float, product
+from relay_sparse.ops.hints import Hint, hinted
 
 from .graph import Graph, Rule, Value
 from .symbolic import all_of, any_of, divisor, is_static, minimum, require, select, shape_text
@@ -244,7 +245,10 @@ def broadcast_index(
 
 def broadcast_to(graph: Graph, value: Value, full: Sequence[Expr]) -> Value:
     shape = graph.shape(value)
-    return rearrange(graph, value, full, lambda index: broadcast_index(graph, index, shape, full))
+    result = rearrange(graph, value, full, lambda index: broadcast_index(graph, index, shape, full))
+    if is_known(result) or not is_float(graph.dtype(value)) or (is_known(value) and shape):
+        return result
+    return hinted(Hint.BROADCAST, graph.expr(result), graph.expr(value))
 
 
 def aligned(graph: Graph, *values: Value, keep_last: int = 0) -> list[relax.Expr]:

@@ -11,9 +11,11 @@ from tvm import relax
 from tvm.relax.frontend.tflite.tflite_frontend import get_tensor_name
 
 from relay_sparse.errors import InvalidModelError, UnsupportedOperatorError
+from relay_sparse.runtime.strings import STORAGE, STRING
 
-from . import arrays, limits
+from . import arrays, idioms, limits
 from . import converters as _converters  # noqa: F401  (fills the opcode table)
+from .converters.strings import for_strings
 from .graph import Graph, Value, storage_dtype
 from .model import ABSENT, Model, Operator, Subgraph, Tensor
 from .node import Handle, Input, Node, Slot
@@ -99,7 +101,7 @@ class Walker:
 
     def __init__(self, graph: Graph, converters: Mapping[str, Converter]) -> None:
         self._graph = graph
-        self._converters = converters
+        self._converters: Mapping[str, Converter] = {**idioms.CONVERTERS, **converters}
         self._depth = 0
         self._inlined = 0
 
@@ -144,7 +146,7 @@ class Walker:
                 operands[index] = Input(graph, tensors[index], _stored_value(tensors[index]))
             return operands[index]
 
-        for operator in subgraph.operators:
+        for operator in idioms.simplified(subgraph):
             with _blaming(operator):
                 arguments = [None if i == ABSENT else operand(i) for i in operator.inputs]
                 results = self._call(Node(graph, subgraph, operator, self._inline), arguments)
@@ -158,6 +160,8 @@ class Walker:
         converter = self._converters[node.operator.opcode]
         check_operands(converter, operands)
         _check_result_type(node)
+        if any(x is not None and x.dtype == STRING for x in (*operands, *node.outputs)):
+            converter = for_strings(node.operator.opcode, converter)
         self._graph.opcode = node.operator.opcode
         with np.errstate(all="ignore"):
             results = converter(node, *operands)
@@ -210,4 +214,6 @@ def _check_result_type(node: Node) -> None:
 def _stored_value(tensor: Tensor) -> np.ndarray | None:
     if tensor.sparsity or tensor.is_variable or tensor.unsupported or tensor.dtype == "resource":
         return None
+    if tensor.data is None and tensor.dtype == STRING:
+        return np.empty([*tensor.shape, 1], STORAGE)
     return np.empty(tensor.shape, tensor.dtype) if tensor.data is None else tensor.data

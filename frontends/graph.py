@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, te, tirx
 
 from relay_sparse.errors import InvalidModelError
 from relay_sparse.kernels import guards
 from relay_sparse.kernels.scalars import INDEX, Expr, as_index, find_all, folded, product, unravel
 from relay_sparse.ops.registry import constant_array
+from relay_sparse.runtime.strings import STORAGE, STRING
 
 from . import limits
 from .model import Model
@@ -45,9 +47,20 @@ class State:
     latest: Value
 
 
+@dataclass(frozen=True)
+class HashTable:
+    """Constant keys and values, in the order of `kernels.hashing`."""
+
+    key_dtype: str
+    value_dtype: str
+    keys: np.ndarray
+    values: np.ndarray
+    starts: np.ndarray
+
+
 def storage_dtype(dtype: str) -> str:
     """Relax has no complex numbers; as int64 they pass through every operator that moves data."""
-    return "int64" if dtype == "complex64" else dtype
+    return {"complex64": "int64", STRING: STORAGE}.get(dtype, dtype)
 
 
 class Graph:
@@ -62,13 +75,14 @@ class Graph:
         self.model = model
         self.weights: dict[relax.Var, tvm.runtime.Tensor] = {}
         self.states: dict[object, State] = {}
+        self.hash_tables: dict[str, HashTable] = {}
+        self.segment_counts: dict[relax.Expr, Expr] = {}  # by ids, so that their sums share a size
         self.opcode = "tensor"  # The current operator's, for kernel names and error messages.
         self._owns_parameters = owns_parameters
         self._symbols: set[tirx.Var] = set()
+        self._settled: dict[Any, list[tirx.Var]] = {}
         self._analyzer = tvm.sym.Analyzer()
-        self._bytes_limit = (
-            limits.DECODED_BYTES_ALLOWANCE + limits.DECODED_BYTES_PER_FILE_BYTE * len(model.content)
-        )
+        self._bytes_limit = limits.decoded_bytes(len(model.content))
         self._bytes_used = 0
         self._shared: dict[int, relax.Expr] = {}
         self._caller: Graph | None = None
@@ -79,7 +93,13 @@ class Graph:
         inner._caller = self
         inner.opcode = self.opcode
         inner.states = {key: replace(state) for key, state in self.states.items()}
+        inner.hash_tables = self.hash_tables
         return inner
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether this is a branch or a loop's body, which a run may skip."""
+        return self._caller is not None
 
     def reserve(self, size: int) -> None:
         """Accounts for `size` bytes of constants that are about to be made."""
@@ -310,7 +330,13 @@ class Graph:
         return undecided
 
     def _checked_extents(self, extents: Sequence[Expr], rules: Sequence[Rule]) -> list[tirx.Var]:
-        return self.extents(self.kernel(lambda: guards.checked_extents(extents, rules)))
+        """Equal extents under equal rules share their symbols, and are checked once."""
+        parts = [*map(as_index, extents)], [tirx.convert(condition) for condition, _ in rules]
+        key = tvm_ffi.StructuralKey(tvm_ffi.convert(parts))
+        if key not in self._settled:
+            vector = self.kernel(lambda: guards.checked_extents(extents, rules))
+            self._settled[key] = self.extents(vector)
+        return self._settled[key]
 
     def axes(self, axes: Sequence[Expr], rank: int) -> list[Expr]:
         """Checks that `axes` are in range, and makes negative ones count from the front."""

@@ -13,6 +13,7 @@ from tvm import relax
 
 from relay_sparse.errors import InvalidModelError, UnsupportedOperatorError
 from relay_sparse.kernels.scalars import Expr, as_index, folded, static
+from relay_sparse.runtime.strings import STRING
 
 from .calls import function_scope
 from .carry import Carry
@@ -198,6 +199,8 @@ def _input(graph: Graph, tensor: Tensor, shape: Sequence[Any] | None) -> relax.V
         return int(size)
 
     extents = tensor.shape if shape is None else [extent(size) for size in shape]
+    if tensor.dtype == STRING:
+        extents = [*extents, graph.new_symbol()]
     return relax.Var(f"t{tensor.index}", relax.TensorType(extents, storage_dtype(tensor.dtype)))
 
 

@@ -13,3 +13,7 @@ DECODED_BYTES_PER_FILE_BYTE = 256
 # Flatbuffer tables can share their contents, so a small file can describe a huge graph.
 ENTRIES_ALLOWANCE = 65_536
 ENTRIES_PER_FILE_BYTE = 4
+
+
+def decoded_bytes(file_bytes: int) -> int:
+    return DECODED_BYTES_ALLOWANCE + DECODED_BYTES_PER_FILE_BYTE * file_bytes

@@ -12,6 +12,7 @@ from flatbuffers import flexbuffers
 from tvm import relax
 
 from relay_sparse.kernels.scalars import Expr
+from relay_sparse.runtime.strings import STRING
 
 from .graph import Graph, Value
 from .model import Operator, Options, Quantization, Subgraph, Tensor
@@ -22,7 +23,7 @@ QUANTIZED_DTYPES = ("int8", "uint8", "int16")
 
 @dataclass(frozen=True)
 class Handle:
-    """The value of a resource tensor: the name of a variable."""
+    """The value of a resource tensor: the name of a variable or of a hash table."""
 
     container: str
     name: str
@@ -117,7 +118,10 @@ class Input(Slot):
 
     @functools.cached_property
     def shape(self) -> list[Expr]:
-        return list(self.tensor.shape) if self._value is None else self._graph.shape(self._value)
+        """As the model sees it: without the axis of a string's bytes."""
+        if self._value is None:
+            return list(self.tensor.shape)
+        return self._graph.shape(self._value)[: -1 if self.dtype == STRING else None]
 
     @property
     def rank(self) -> int:
@@ -129,6 +133,7 @@ class Input(Slot):
 
     def integers(self) -> list[Expr]:
         """The elements of a shape-like tensor; symbolic where the model computes them."""
+        require(self.dtype != STRING, f"{self.tensor} holds strings, where integers are needed")
         return self._graph.integers(self.value)
 
     def integer(self) -> Expr:

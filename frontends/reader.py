@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import struct
@@ -12,6 +13,7 @@ import numpy as np
 import tflite
 
 from relay_sparse.errors import InvalidModelError, UnsupportedOperatorError
+from relay_sparse.runtime import strings
 
 from . import limits, schema, validation
 from .model import (
@@ -33,7 +35,7 @@ ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 _PACKED_BITS = {"int4": 4, "int2": 2}
 _INDEX_VECTORS = schema.names(tflite.SparseIndexVector)
 _OPAQUE_TYPES = {
-    *("string", "variant", "complex128", "bfloat16"),
+    *("variant", "complex128", "bfloat16"),
     *("uint4", "float8_e4m3fn", "float8_e5m2"),
 }
 _OTHER_FORMATS = {
@@ -134,6 +136,7 @@ class _Reader:
         self._content = content
         self._root = _known(tflite.Model.GetRootAs(content, 0))
         self._entries_left = limits.ENTRIES_ALLOWANCE + limits.ENTRIES_PER_FILE_BYTE * len(content)
+        self._string_bytes_left = limits.decoded_bytes(len(content))
         self._opcodes = [self._opcode(code) for code in self._tables(self._root, "OperatorCodes")]
 
     def model(self) -> Model:
@@ -220,7 +223,9 @@ class _Reader:
         sparsity = self._sparsity(table.Sparsity(), owner)
         raw = self._buffer(table.Buffer(), owner)
         data = None
-        if (raw.size or sparsity) and not unsupported and dtype != "resource":
+        if raw.size and dtype == strings.STRING and not unsupported:
+            data = self._strings(raw, shape, owner)
+        elif (raw.size or sparsity) and not unsupported and dtype != "resource":
             data = _values(raw, dtype, None if sparsity else shape, owner)
         return Tensor(
             index,
@@ -236,6 +241,19 @@ class _Reader:
             bits=_PACKED_BITS.get(dtype),
             **({} if unsupported else self._blocks(table.Quantization(), shape, owner)),
         )
+
+    def _strings(self, raw: np.ndarray, shape: tuple[int, ...], owner: str) -> np.ndarray:
+        """The buffer holds their number, where each starts and the last ends, and their bytes."""
+        count = math.prod(shape)
+        header = _values(raw, "int32", (count + 2,), owner).astype("int64")
+        lengths = np.diff(offsets := header[1:])
+        if header[0] != count or offsets[0] < 0 or offsets[-1] > raw.size or (lengths < 0).any():
+            raise InvalidModelError(f"the strings of {owner} do not fit its shape or its buffer")
+        self._string_bytes_left -= count * int(lengths.max(initial=0) + 1)
+        support(self._string_bytes_left >= 0, f"strings as unequal in length as those of {owner}")
+        content = raw.tobytes()
+        pieces = [content[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+        return strings.encode(np.array(pieces, object).reshape(shape))
 
     def _blocks(self, quantization: Any, shape: tuple[int, ...], owner: str) -> dict[str, Any]:
         if _details(quantization) is None:

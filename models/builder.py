@@ -110,15 +110,20 @@ class ModelBuilder:
         return tensor
 
     def constant(self, values: Any, sparse: Sparse | None = None, **details: Any) -> Tensor:
-        """Python numbers become int32 or float32."""
+        """Python numbers become int32 or float32, and bytes become strings."""
         array = np.asarray(values)
+        if array.dtype.kind in "SO":
+            return self._filled(self.tensor(array.shape, "string", **details), _strings(array))
         if not isinstance(values, np.ndarray | np.generic) and array.dtype != bool:
             array = array.astype("float32" if array.dtype.kind == "f" and array.size else "int32")
         tensor = self.tensor(array.shape, str(array.dtype), **details)
         if sparse is not None:
             tensor.table.sparsity, array = _compress(array, sparse)
+        return self._filled(tensor, array.tobytes())
+
+    def _filled(self, tensor: Tensor, content: bytes) -> Tensor:
         tensor.table.buffer = len(self.model.buffers)
-        self.model.buffers.append(_AlignedBuffer(data=np.frombuffer(array.tobytes(), "uint8")))
+        self.model.buffers.append(_AlignedBuffer(data=np.frombuffer(content, "uint8")))
         return tensor
 
     def op(
@@ -184,6 +189,13 @@ class ModelBuilder:
     def build(self, *outputs: Tensor) -> bytes:
         self.output(*outputs)
         return serialize(self.model)
+
+
+def _strings(array: np.ndarray) -> bytes:
+    """Their number, where each starts and the last ends, and then their bytes."""
+    pieces = array.ravel().tolist()
+    offsets = 4 * (len(pieces) + 2) + np.cumsum([0, *map(len, pieces)])
+    return np.int32([len(pieces), *offsets]).tobytes() + b"".join(pieces)
 
 
 def serialize(model: Any) -> bytes:

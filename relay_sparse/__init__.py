@@ -29,6 +29,7 @@ _NAMES_BY_MODULE = {
     ".ops.expressions": "var const Function Tuple TensorType Any add subtract multiply divide",
     ".ops.reduce": "sum prod max min mean variance std all any argmax argmin logsumexp "
     "collapse_sum_to comm_reducer",
+    ".ops.sparse_tensors": "segment_sum sparse_reshape sparse_fill_empty_rows",
     ".ops.sparse_to_dense": "sparse_to_dense",
     ".runtime.library": "load_module",
     "tvm.runtime": "save_param_dict load_param_dict",

@@ -6,6 +6,7 @@ import numpy as np
 from tvm import te, tirx
 
 from relay_sparse.kernels.scalars import Expr, as_index, ceil_div
+from relay_sparse.ops.hints import Hint, hinted
 
 from .. import arrays
 from ..graph import Value
@@ -88,8 +89,9 @@ def one_hot(node: Node, indices: Input, depth: Input, on: Input, off: Input) -> 
         is_hot = as_index(chosen(*index[:axis], *index[axis + 1 :])) == index[axis]
         return tirx.Select(is_hot, yes(), no())
 
-    scalars = (arrays.reshape(graph, x.typed, []) for x in (on, off))
-    return graph.generate(shape, element, indices.expr, *scalars)
+    operands = indices.expr, *(graph.expr(arrays.reshape(graph, x.typed, [])) for x in (on, off))
+    result = graph.expr(graph.generate(shape, element, *operands))
+    return hinted(Hint.ONE_HOT, result, *operands) if axis == indices.rank else result
 
 
 @register_operator("MATRIX_DIAG")

@@ -7,6 +7,7 @@ from tvm import te, tirx
 
 from relay_sparse.kernels import scans
 from relay_sparse.kernels.scalars import Expr, as_index
+from relay_sparse.ops.hints import Hint, hinted
 
 from .. import arrays, quantized_layers
 from ..graph import Graph, Value
@@ -38,12 +39,21 @@ def _take(graph: Graph, table: Value, indices: Input, axis: int, batch_dims: int
     )
 
 
+def _take_rows(graph: Graph, table: Input, ids: Input) -> Value:
+    if table.dtype not in ("float32", "float64") or (table.is_constant and ids.is_constant):
+        return _take(graph, table.value, ids, 0)
+    rows = graph.expr(_take(graph, table.expr, ids, 0))
+    return hinted(Hint.GATHER_ROWS, rows, table.expr, ids.expr)
+
+
 @register_operator("GATHER")
 def gather(node: Node, table: Input, indices: Input) -> Value:
     axis = normalized_axis(node.options["axis"], table.rank)
     batch_dims = node.options["batch_dims"]
     batch_dims += indices.rank if batch_dims < 0 else 0
     require(0 <= batch_dims <= min(axis, indices.rank), f"batch_dims is {batch_dims}")
+    if axis == 0:
+        return _take_rows(node.graph, table, indices)
     return _take(node.graph, table.value, indices, axis, batch_dims)
 
 
@@ -73,7 +83,7 @@ def embedding_lookup(node: Node, ids: Input, table: Input) -> Value:
     graph = node.graph
     ids.expect_rank(1)
     if table.dtype == node.output.dtype:
-        return _take(graph, table.value, ids, 0)
+        return _take_rows(graph, table, ids)
     node.output.expect("float32", "float16")
     rows = quantized_layers.real_rows(node, table, lambda part: _take(graph, part, ids, 0))
     return arrays.cast(graph, rows, node.output.dtype)

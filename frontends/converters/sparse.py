@@ -12,7 +12,7 @@ from tvm import te, tirx
 
 from relay_sparse.kernels import scatter
 from relay_sparse.kernels.scalars import INDEX, Expr
-from relay_sparse.ops import reduce
+from relay_sparse.ops import reduce, sparse_tensors
 from relay_sparse.ops.sparse_to_dense import sparse_to_dense as dense_from_entries
 
 from .. import arrays
@@ -75,6 +75,8 @@ def _segments(node: Node, data: Input, ids: Input, count: Expr, opcode: str) -> 
     initial, combine = _SEGMENT_REDUCERS[opcode]
     shape = graph.settle([count, *data.shape[ids.rank :]])
     places = graph.with_shape(ids.typed, data.shape[: ids.rank])
+    if opcode == "UNSORTED_SEGMENT_SUM" and ids.rank == 1:
+        return sparse_tensors.segment_sum(data.expr, graph.expr(places), shape[0])
 
     def build(at: te.Tensor, values: te.Tensor) -> te.Tensor:
         return scatter.scatter(at, values, shape, initial(data.dtype), combine, drop_negative=True)
@@ -100,7 +102,10 @@ def segment_sum(node: Node, data: Input, ids: Input) -> Value:
         )
         count = int(steps.sum())
     else:
-        (count,) = node.graph.extents(node.graph.kernel(scatter.count_segments, ids.expr))
+        graph, counts = node.graph, node.graph.segment_counts
+        if ids.expr not in counts:
+            (counts[ids.expr],) = graph.extents(graph.kernel(scatter.count_segments, ids.expr))
+        count = counts[ids.expr]
     return _segments(node, data, ids, count, "UNSORTED_SEGMENT_SUM")
 
 

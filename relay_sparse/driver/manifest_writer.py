@@ -20,6 +20,7 @@ from ..runtime.manifest import (
     StateSpec,
     TensorSpec,
 )
+from ..runtime.strings import STRING
 
 MODEL_ATTRIBUTE = "relay_sparse.model"
 
@@ -117,11 +118,12 @@ def leaves(ty: tvm.ir.Type) -> Iterator[tvm.ir.Type]:
 def _fields(entry: dict[str, Any], ty: tvm.ir.Type) -> dict[str, Any]:
     if not isinstance(ty, relax.TensorType):
         raise TypeError(f"parameters must be tensors, and results tensors or tuples; got {ty}")
+    shape, declared = _shape(ty), entry.get("dtype")
     return {
         "name": str(entry["name"]),
         "alias": entry.get("alias"),
-        "shape": _shape(ty),
-        "dtype": COMPLEX if entry.get("dtype") == COMPLEX else str(ty.dtype),
+        "shape": shape[:-1] if shape and declared == STRING else shape,
+        "dtype": declared if declared in (COMPLEX, STRING) else str(ty.dtype),
     }
 
 

@@ -128,6 +128,8 @@ def unravel(position: Expr, shape: Sequence[Expr]) -> list[Expr]:
 
 def in_range(index: Expr, extent: Expr) -> Expr:
     """0 <= index < extent, in one comparison."""
+    if static(extent) == 0 and lanes_of(as_index(index)) == 1:
+        return tirx.const(False)  # TVM's simplifier aborts on an unsigned `index < 0`.
     return as_index(index).astype("uint64") < as_index(extent).astype("uint64")
 
 

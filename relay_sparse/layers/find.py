@@ -13,6 +13,7 @@ from ..kernels.scalars import product as size
 from ..kernels.scalars import provably_equal
 from . import product, resample, window
 from .attention import match_attention
+from .bag import match_bag
 from .elementwise import Elementwise, match_elementwise
 from .epilogues import match_step
 from .layer import Layer, Step, Weighted
@@ -33,6 +34,7 @@ _MATCHERS: dict[str, Sequence[Matcher]] = {
     "sparse.qnn_conv2d_accumulate": [product.match_sums],
     "sparse.qnn_dense_accumulate": [product.match_sums],
     "sparse.sparse_dense": [product.match_sparse_dense],
+    "sparse.bag": [match_bag],
     "nn.max_pool2d": [window.match_pool],
     "nn.avg_pool2d": [window.match_pool],
     "sparse.mean": [resample.match_mean, match_norm],

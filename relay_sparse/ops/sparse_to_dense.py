@@ -8,7 +8,7 @@ from tvm import relax
 from tvm_ffi.dataclasses import py_class
 
 from ..kernels import sparse_to_dense as compute
-from ..kernels.scalars import provably_different, static
+from ..kernels.scalars import estimate, provably_different, static
 from .registry import (
     Operand,
     Operator,
@@ -21,6 +21,8 @@ from .registry import (
 from .shapes import expect_shape, read_shape, shape_argument
 
 _SHAPE = "sparse_to_dense: output_shape"
+_ENTRY_COST = 16  # working on one entry takes as long as on this many elements of the dense result
+_ASSUMED_ENTRIES = 256  # where their number is known only at run time
 
 
 @py_class("relay_sparse.SparseToDenseAttrs")
@@ -86,6 +88,13 @@ def checked_arguments(builder: relax.BlockBuilder, call: relax.Call) -> list[rel
     if values.ty.ndim:
         values = expect_shape(builder, values, [indices.ty.shape[0] if indices.ty.ndim else 1])
     return [indices, shape, values, default]
+
+
+def is_mostly_default(call: relax.Call) -> bool:
+    """Whether working on the entries alone is faster than building the result."""
+    indices, shape = operand(call.args[0], "sparse_indices").shape, operand(call, "result").shape
+    count = static(indices[0]) if indices else 1
+    return estimate(*shape) >= _ENTRY_COST * (_ASSUMED_ENTRIES if count is None else count)
 
 
 def _lower(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

@@ -18,6 +18,7 @@ from ..ir.origins import KernelReport, LayerChoice, Origins
 from ..kernels.lowering import is_gpu, scheduling_after_fusion
 from ..runtime.manifest import Manifest
 from ..runtime.threads import on_one_thread, resolve_threads
+from .bags import rewrite_bags
 from .cancel_transposes import cancel_transposes
 from .expand_compounds import expand_compounds
 from .fold_constants import fold_constants
@@ -100,6 +101,7 @@ def _steps(
             transform.DecomposeOpsForInference(), transform.ConvertToDataflow(1)
         ),
         "remember_source": origins.remember_source,
+        "bags": lambda mod: rewrite_bags(mod, origins),
         "expand_compounds": lambda mod: expand_compounds(mod, backend.keeps),
         "fold_constants": lambda mod: fold_constants(mod, _evaluate),
         "name_activations": name_activations,

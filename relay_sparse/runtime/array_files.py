@@ -12,6 +12,7 @@ from .arrays import convert_safely
 from .files import PathLike, replacing
 from .manifest import Names, TensorSpec
 from .model import order_arguments
+from .strings import STRING
 
 SUFFIXES = (".npz", ".npy")
 _POSITIONAL_KEY = re.compile(r"(?:arr_|in)([0-9]+)")
@@ -54,7 +55,7 @@ def match_inputs(given: Any, specs: Sequence[TensorSpec]) -> list[np.ndarray]:
             names, tuple(given) if type(given) in (list, tuple) else (given,), {}
         )
     return [
-        convert_safely(np.asarray(array), spec.dtype, key)
+        convert_safely(np.asarray(array, object if spec.dtype == STRING else None), spec.dtype, key)
         for array, spec, key in zip(arrays, specs, names.keys, strict=True)
     ]
 
@@ -91,9 +92,11 @@ def random_inputs(specs: Sequence[TensorSpec], seed: int = 0) -> list[np.ndarray
     arrays = []
     for spec in specs:
         shape = tuple(1 if extent is None else extent for extent in spec.shape or ())
-        dtype = np.dtype(spec.dtype)
+        dtype = np.dtype("S" if spec.dtype == STRING else spec.dtype)
         values: np.ndarray
-        if dtype.kind not in "iub":
+        if dtype.kind == "S":
+            values = generator.integers(0, 100, shape)
+        elif dtype.kind not in "iub":
             values = generator.random(shape)
         elif dtype.kind != "b" and dtype.itemsize <= 2:
             values = generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
@@ -108,6 +111,8 @@ def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
     single = Path(path).suffix.lower() == ".npy"
     if single and len(arrays) != 1:
         raise ValueError(f"an .npy holds one array and there are {len(arrays)}; write an .npz")
+    # Arrays of objects, which hold strings, would be pickled.
+    arrays = {key: x.astype("S") if x.dtype == object else x for key, x in arrays.items()}
     with replacing(path) as scratch, scratch.open("wb") as file:
         if single:
             np.save(file, next(iter(arrays.values())))

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from . import strings
 from .manifest import COMPLEX, COMPLEX_BITS, TensorSpec, describe
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ def checked(value: Any, spec: TensorSpec, key: str) -> Any:
 
     Python numbers and lists have no dtype of their own, so they are converted. Arrays are not.
     """
+    if spec.dtype == strings.STRING:
+        return _checked_strings(value, spec, key)
     if not hasattr(value, "dtype"):
         value = convert_safely(np.asarray(value), spec.dtype, key)
     elif not hasattr(value, "copyto"):  # As a TVM tensor has.
@@ -29,6 +32,30 @@ def checked(value: Any, spec: TensorSpec, key: str) -> Any:
         found = describe(value.dtype, value.shape)
         raise problem(f"input {key!r} must be {spec.describe()}, got {found}")
     return value.view(COMPLEX_BITS) if spec.dtype == COMPLEX else value
+
+
+def _checked_strings(value: Any, spec: TensorSpec, key: str) -> np.ndarray:
+    try:
+        rows = strings.encode(value.numpy() if isinstance(value, StringTensor) else value)
+    except TypeError as error:
+        raise DtypeError(f"input {key!r} must be {spec.describe()}: {error}") from None
+    if not spec.accepts(rows.shape[:-1]):
+        found = describe(spec.dtype, rows.shape[:-1])
+        raise ValueError(f"input {key!r} must be {spec.describe()}, got {found}")
+    return rows
+
+
+class StringTensor:
+    """Stands in for a TVM tensor of strings."""
+
+    dtype = strings.STRING
+
+    def __init__(self, rows: "Tensor") -> None:
+        self.rows = rows
+        self.shape = tuple(rows.shape)[:-1]
+
+    def numpy(self) -> np.ndarray:
+        return strings.decode(self.rows.numpy())
 
 
 class ComplexTensor:
@@ -57,6 +84,8 @@ def convert_safely(array: np.ndarray, dtype: str, key: str) -> np.ndarray:
     Floats may round but not overflow. Conversions that suggest a missing step, such as raw uint8
     pixels for a float input or real numbers for a quantised one, are refused.
     """
+    if dtype == strings.STRING:
+        return strings.decode(_checked_strings(array, TensorSpec(key, None, None, dtype), key))
     wanted = np.dtype(dtype)
     if array.dtype.name == dtype or (array.size == 0 and array.dtype.kind in "iuf"):
         return array.astype(wanted, copy=False)

@@ -15,7 +15,7 @@ from tvm.runtime.module import BenchmarkResult
 from tvm.runtime.vm import VirtualMachine
 
 from . import cuda
-from .arrays import ComplexTensor, checked
+from .arrays import ComplexTensor, StringTensor, checked
 from .locks import new_executor_lock
 from .manifest import (
     COMPLEX,
@@ -26,6 +26,7 @@ from .manifest import (
     StateSpec,
     TensorSpec,
 )
+from .strings import STRING
 from .threads import Backoff, free_unused_memory, resolve_threads, use_threads
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 CPU = tvm.cpu().dlpack_device_type()
 _NO_VIEW = (None, None, None)
+_STAND_INS = {COMPLEX: ComplexTensor, STRING: StringTensor}
 
 
 class Executor:
@@ -64,7 +66,11 @@ class Executor:
         self._steady: dict[int, Tensor] = {}
         # Tensors that `get_output` has given away, and that each run must copy its outputs to.
         self._mirrors: dict[int, Tensor] = {}
-        self._complex = [i for i, spec in enumerate(manifest.outputs) if spec.dtype == COMPLEX]
+        self._stand_ins = {
+            position: _STAND_INS[spec.dtype]
+            for position, spec in enumerate(manifest.outputs)
+            if spec.dtype in _STAND_INS
+        }
 
     def reset_state(self) -> None:
         raise NotImplementedError
@@ -97,6 +103,8 @@ class Executor:
     def lend_input(self, slot: int, value: Any) -> None:
         """Read the slot from `value` itself at each run, with no copy."""
         key = self.input_names.keys[slot]
+        if self.slots[slot].dtype == STRING:
+            raise ValueError(f"input {key!r} holds strings, which set_input must copy")
         value = checked(value, self.slots[slot], key)
         try:
             # Kernels use aligned loads and do not check, so a misaligned array would crash them.
@@ -121,7 +129,7 @@ class Executor:
 
     def _can_view(self, spec: TensorSpec) -> bool:
         """Whether NumPy can share such a tensor's memory. It cannot for bfloat16, for one."""
-        shareable = np.dtype(spec.dtype).isbuiltin == 1 and spec.dtype != COMPLEX
+        shareable = spec.dtype not in _STAND_INS and np.dtype(spec.dtype).isbuiltin == 1
         return shareable and self.device.dlpack_device_type() == CPU
 
     def get_input(self, slot: int) -> Tensor:
@@ -130,8 +138,10 @@ class Executor:
             spec = self.slots[slot]
             if spec.static_shape is None:
                 raise ValueError(f"input {self.input_names.keys[slot]!r} has not been set")
-            self.set_input(slot, np.zeros(spec.static_shape, spec.dtype))
-        return self.inputs[slot]
+            dtype = "S" if spec.dtype == STRING else spec.dtype
+            self.set_input(slot, np.zeros(spec.static_shape, dtype))
+        is_text = self.slots[slot].dtype == STRING
+        return StringTensor(self.inputs[slot]) if is_text else self.inputs[slot]
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return cuda.allocating(tvm.runtime.tensor, array, self.device)
@@ -148,8 +158,8 @@ class Executor:
                 self.require_inputs()
             self._outputs, self._has_run = None, True
             outputs = self._compute()
-            for position in self._complex:
-                outputs[position] = ComplexTensor(outputs[position])
+            for position, stand_in in self._stand_ins.items():
+                outputs[position] = stand_in(outputs[position])
             for position, mirror in self._mirrors.items():
                 outputs[position].copyto(mirror)
             if self._mirrors:
@@ -162,7 +172,7 @@ class Executor:
         if self._outputs and position in self._steady and position not in self._mirrors:
             return self._steady[position]
         spec = self.manifest.outputs[position]
-        if (shape := spec.static_shape) is None:
+        if (shape := spec.static_shape) is None or spec.dtype == STRING:
             return self.outputs[position]
         latest = self.outputs[position] if self._has_run else None
         if position not in self._mirrors:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from . import strings
 from .arrays import checked
 from .manifest import Manifest, Names
 from .native import Call, Instance
@@ -36,7 +37,8 @@ class NativeRunner:
         self._buffers = [np.empty(0, np.uint8)] * len(self._slots)
         # For each input, the latest view of its buffer, with that view's shape and dtype.
         self._inputs: list[tuple[Any, Any, Any]] = [(None, None, None)] * len(self._slots)
-        self._is_fixed = all(spec.static_shape is not None for spec in manifest.outputs)
+        self._texts = [i for i, x in enumerate(manifest.outputs) if x.dtype == strings.STRING]
+        self._is_fixed = all(x.static_shape is not None for x in manifest.outputs)
         self._outputs: list[tuple[str, np.ndarray]] = []
 
     def sibling(self, manifest: Manifest) -> "NativeRunner":
@@ -76,8 +78,11 @@ class NativeRunner:
         self._inputs[slot] = view, view.shape, view.dtype
 
     def _find_outputs(self) -> list[tuple[str, np.ndarray]]:
-        views = list(zip(self._names.keys, self._call.outputs(), strict=True))
-        if self._is_fixed:
+        arrays = self._call.outputs()
+        for position in self._texts:
+            arrays[position] = strings.decode(arrays[position])
+        views = list(zip(self._names.keys, arrays, strict=True))
+        if self._is_fixed and not self._texts:
             self._outputs = views
         return views
 

@@ -24,7 +24,8 @@ def text():
 
 <!-- Written by `python -m tests.conformance.opcode_page`. -->
 
-These {len(CONVERTERS)} opcodes have a converter, and a test runs each against LiteRT.
+These {len(CONVERTERS)} opcodes have a converter, and a test runs each against LiteRT,
+or against TensorFlow if it is a Flex operator.
 A family is a file in `frontends/converters/`. Names that are not in capitals are custom operators.
 [Importing TFLite models](tflite.md) lists the forms that are refused.
 

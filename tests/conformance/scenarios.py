@@ -10,8 +10,11 @@ from tests.conformance import (
     recurrences,
     reductions,
     stablehlo,
+    strings,
 )
 from tests.frontends.support import Case
+
+_MODULES = (control, elementwise, layers, movement, recurrences, reductions, stablehlo, strings)
 
 
 def _takes_only_a_case(function):
@@ -21,7 +24,7 @@ def _takes_only_a_case(function):
 
 SCENARIOS = {
     name: function
-    for module in (control, elementwise, layers, movement, recurrences, reductions, stablehlo)
+    for module in _MODULES
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if not name.startswith("_") and _takes_only_a_case(function)
 }

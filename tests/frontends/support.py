@@ -41,7 +41,7 @@ class Case(ModelBuilder):
         shape = [None if axis in open_axes else size for axis, size in enumerate(array.shape)]
         self.open_shapes[len(self.arrays)] = shape
         self.arrays.append(array)
-        return self.input(shape, str(array.dtype), **details)
+        return self.input(shape, "string" if array.dtype == object else str(array.dtype), **details)
 
     def data(self, shape, dtype="float32", low=None, high=None, **details):
         return self.feed(self.random(shape, dtype, low, high), **details)
@@ -109,6 +109,8 @@ class Case(ModelBuilder):
                 continue
             if expected.dtype.kind in "fc":
                 close = np.isclose(actual, expected, 1e-4, slack or 1e-5, equal_nan=True)
+            elif expected.dtype == object:
+                close = np.asarray(actual == expected)
             else:
                 close = np.asarray(abs(actual.astype(object) - expected.astype(object)) <= slack)
             if not close.all():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.random_graphs import layers, transformers
+from tests.random_graphs import features, layers, transformers
 from tests.random_graphs.graph import Graph, Value
 from tests.random_graphs.number_types import TYPES
 
@@ -98,7 +98,7 @@ def reshaped_epilogue(g, x):
 def sparse_features(g, x):
     if len(x.shape) != 2 or not g.is_float or g.open_axes or x.channels > 128:
         return layers.dense(g, x)
-    return g.pick(layers.dense, layers.dense, layers.row_sums)(g, layers.scatter(g, x, 4096))
+    return g.pick(*features.SPELLINGS)(g, x)
 
 
 def attention(g, x):
@@ -181,7 +181,8 @@ def generate(seed, most_steps=MOST_STEPS):
     if rng.random() < _RARE_START_SHARE:
         first = rng.choice([sparse_features, attention, transformers.attention, transformers.norm])
         if first is sparse_features:
-            numbers, open_axes, shape = "float32", (), (shape[0], min(shape[-1], 64))
+            numbers = numbers if TYPES[numbers].activations == "float32" else "float32"
+            open_axes, shape = (), (shape[0], min(shape[-1], 64))
         else:
             open_axes = open_axes[:1]
             shape = min(shape[0], 3), int(rng.integers(1, 65)), int(rng.integers(3, 100))

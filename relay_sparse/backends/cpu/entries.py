@@ -1,6 +1,6 @@
-"""Sums and products of a sparse_to_dense result, computed from its entries alone.
+"""Sums of a sparse_to_dense result, computed from its entries alone.
 
-Each kernel returns its working memory after its result, since an index error skips clean-up.
+The kernel returns its working memory after its result, since an index error skips clean-up.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,39 +46,6 @@ def _each_winner(
                         for axis in range(len(shape))
                     ],
                 )
-
-
-def entries_product(
-    indices: te.Tensor, shape: Sequence[Expr], values: te.Tensor, default: float, weights: te.Tensor
-) -> list[te.Tensor]:
-    """sparse_to_dense(...) @ weights, for a finite `default` and a weight matrix."""
-
-    def body(
-        k: Kernel, indices: Array, values: Array, weights: Array, out: Array, seen: Array
-    ) -> None:
-        depth, units = weights.shape
-        background = tirx.const(default, out.dtype)
-        with k.loop(out.size) as position:
-            out[position] = 0
-        if default:
-            with k.when(out.size > 0):
-                with k.loop(depth) as feature, k.loop(units) as unit:
-                    out[unit] += background * weights[feature, unit]
-                with k.loop(1, product(shape[:-1])) as row, k.loop(units) as unit:
-                    out[row * units + unit] = out[unit]
-
-        def add_row(entry: Expr, coordinates: list[Expr]) -> None:
-            start, factor = (
-                k.let(ravel(coordinates[:-1], shape[:-1]) * units),
-                k.let(entry_value(values, entry) - background),
-            )
-            with k.loop(units) as unit:
-                out[start + unit] += factor * weights[coordinates[-1], unit]
-
-        _each_winner(k, indices, shape, seen, add_row)
-
-    outputs = [([*shape[:-1], weights.shape[1]], values.dtype), _table_for(indices)]
-    return extern("entries_product", [indices, values, weights], outputs, body)
 
 
 def entries_sum(

@@ -43,7 +43,6 @@ class Costs:
     planar_product: float = 1 / 2  # high, since a lone thread would read other cores' caches
     planar_word: int = 16  # moving a word between planes, high for the same reason
     row_product: float = 1 / 8
-    sparse_entry: int = 16  # an entry of a sparse_to_dense, in elements of its dense result
     # A ratio: row-major wins once vectors across pixels are this much emptier than across channels.
     planar_fill: float = 0.82
 

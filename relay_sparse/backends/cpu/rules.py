@@ -1,6 +1,7 @@
 """The CPU's kernels, best first. Planes are channel-major, and rows are row-major (NHWC)."""
 
 from ...layers.attention import Attention
+from ...layers.bag import Bag
 from ...layers.elementwise import Elementwise
 from ...layers.norm import Norm
 from ...layers.product import BatchedProduct, Convolution
@@ -8,7 +9,7 @@ from ...layers.resample import DepthToSpace, GlobalMean, Resize
 from ...layers.window import Depthwise, MaxPool
 from ..rules import PORTABLE, Rule
 from .planar import convolution, resample, window, winograd
-from .rows import attention, batched, depthwise, norm, one_row, product, resize, strips
+from .rows import attention, bag, batched, depthwise, norm, one_row, product, resize, strips
 from .rows import window as row_window
 
 RULES = (
@@ -21,6 +22,7 @@ RULES = (
     Rule("batched_rows", BatchedProduct, batched.lower),
     Rule("attention", Attention, attention.lower),
     Rule("norm", Norm, norm.lower),
+    Rule("bag_rows", Bag, bag.lower),
     Rule("window_planes", Depthwise | MaxPool, window.lower),
     Rule("window_rows", Depthwise | MaxPool, row_window.lower),
     Rule("dynamic_depthwise_rows", Depthwise, depthwise.lower),

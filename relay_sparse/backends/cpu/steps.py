@@ -15,7 +15,7 @@ def backend(target: Target, threads: int, origins: Origins) -> Backend:
     machine = machine_for(target, threads)
     return Backend(
         layer_steps={
-            "skip_dense": lambda mod: skip_dense(mod, origins, machine),
+            "skip_dense": lambda mod: skip_dense(mod, origins),
             "layers": lambda mod: lower_layers(mod, origins, machine),
         },
         schedule=lambda function: schedule(function, machine),

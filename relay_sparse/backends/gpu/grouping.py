@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from tvm import tirx
 
 from ...kernels.builder import Array
+from ...kernels.grouping import bisect
 from ...kernels.scalars import INDEX, Expr, as_index, ceil_div, larger, smaller, static
 from .launch import DeviceKernel, Team, add_fields
 
@@ -113,18 +114,6 @@ def sort_by(
     with k.grid(groups + 1) as group:
         bounds[group] = bisect(k, count, lambda place: keys[passes % 2, place] < group)
     return lambda place: entries[passes % 2, place], bounds
-
-
-def bisect(k: DeviceKernel, count: Expr, is_before: Callable[[Expr], Expr]) -> Expr:
-    """The first of `range(count)` at which `is_before` no longer holds."""
-    low, high = k.cells([as_index(0), as_index(count)])
-    with k.repeat_while(low.value < high.value):
-        (middle,) = k.hold([(low.value + high.value) // 2])
-        with k.when(is_before(middle)):
-            low.value = middle + 1
-        with k.otherwise():
-            high.value = middle
-    return low.value
 
 
 def group_by(k: DeviceKernel, count: Expr, groups: Expr, key: Callable[[Expr], Expr]) -> Members:

@@ -12,6 +12,7 @@ from tvm import tirx
 from ...kernels import named
 from ...kernels.builder import Array
 from ...kernels.csr import MALFORMED, Csr
+from ...kernels.grouping import bisect
 from ...kernels.scalars import (
     Expr,
     as_index,
@@ -25,7 +26,7 @@ from ...kernels.scalars import (
     substitute,
     unravel,
 )
-from .grouping import Members, bisect, group_by, scan, sort_by
+from .grouping import Members, group_by, scan, sort_by
 from .launch import DeviceKernel
 
 

@@ -56,6 +56,8 @@ def largest(values: np.ndarray) -> float:
 
 def distances(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """Infinite where just one side is NaN or infinite."""
+    if expected.dtype == object:  # strings
+        return np.asarray(actual != expected, np.float64)
     if expected.dtype.kind in "biu":
         # Subtracting as unsigned is exact, where floats would merge neighbours above 2**53.
         high, low = np.maximum(actual, expected), np.minimum(actual, expected)

@@ -4,15 +4,16 @@ LiteRT shows a tensor that XNNPACK computes only if it is an output, so the file
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ...frontends.model import Signature
+from ...frontends.flex import PREFIX
+from ...frontends.model import Model, Signature
 from ...frontends.reader import read_model
-from . import litert
+from . import flex, litert
 from .litert import Arrays
 
 _SIGNATURE = "edited"
@@ -29,7 +30,16 @@ class Entry:
     def answers(
         self, calls: Sequence[Arrays], kernel_sets: Sequence[str] = litert.ORACLE
     ) -> list[Arrays]:
-        return litert.answers(self.content, self.signature, calls, kernel_sets)
+        model = read_model(self.content) if PREFIX.encode() in self.content else None
+        if model is None or not flex.is_needed(model, self.signature.subgraph):
+            return litert.answers(self.content, self.signature, calls, kernel_sets)
+
+        def run_builtins(known: flex.Values, wanted: Sequence[int]) -> Arrays:
+            part, inputs = between(self, model, known, wanted)
+            arrays = [known[index] for index in inputs]
+            return litert.answers(part.content, part.signature, [arrays], kernel_sets)[0]
+
+        return [flex.answers(model, self.signature.subgraph, x, run_builtins) for x in calls]
 
 
 def exposed(entry: Entry, tensors: Sequence[int]) -> Entry:
@@ -45,6 +55,27 @@ def cut(entry: Entry, tensors: Sequence[int], outputs: Sequence[int]) -> Entry:
     editor.redirect({index: editor.add_input(index) for index in tensors})
     editor.graph.outputs = list(outputs)
     return editor.finish()
+
+
+def between(
+    entry: Entry, model: Model, known: Collection[int], outputs: Sequence[int]
+) -> tuple[Entry, list[int]]:
+    """Only the operators that compute `outputs` from `known` tensors; and which those read."""
+    editor, needed, kept = _Editor(entry), set(outputs), []
+    for operator in reversed(entry.signature.subgraph.operators):
+        is_setup = operator.opcode == "CALL_ONCE" and not any(
+            flex.is_needed(model, model.subgraphs[index]) for index in operator.called_subgraphs
+        )
+        if is_setup or any(index in needed and index not in known for index in operator.outputs):
+            kept.append(editor.graph.operators[operator.index])
+            needed.update(operator.inputs)
+    for subgraph, table in zip(model.subgraphs, editor.model.subgraphs, strict=True):
+        if flex.is_needed(model, subgraph):  # LiteRT prepares even those that are never called.
+            table.operators, table.outputs = [], []
+    inputs = [index for index in known if index in needed]
+    editor.graph.operators, editor.graph.inputs = kept[::-1], inputs
+    editor.graph.outputs = list(outputs)
+    return editor.finish(), inputs
 
 
 def disturbed(entry: Entry, tensors: Sequence[int]) -> Entry:

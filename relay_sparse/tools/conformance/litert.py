@@ -54,6 +54,12 @@ def answers(
     raise LiteRTRefusesError(f"LiteRT cannot run the model: {refusal}")
 
 
+def _typed(values: np.ndarray | bytes) -> np.ndarray:
+    """Strings as objects, as we give them."""
+    is_text = isinstance(values, bytes) or np.asarray(values).dtype.kind == "S"
+    return np.asarray(values, object if is_text else None)
+
+
 class Interpreter:
     def __init__(
         self,
@@ -87,7 +93,8 @@ class Interpreter:
         if self._runner:
             named = self._runner(**{self._signature.inputs[index]: x for index, x in pairs})
             known = {index: named[name] for index, name in self._signature.outputs}
-            return [known[i] if i in known else self.tensor(i) for i in self._subgraph.outputs]
+            outputs = self._subgraph.outputs
+            return [_typed(known[i]) if i in known else self.tensor(i) for i in outputs]
         for index, array in pairs:
             self._interpreter.set_tensor(index, array)
         self._interpreter.invoke()
@@ -95,11 +102,11 @@ class Interpreter:
 
     def tensor(self, index: int) -> np.ndarray:
         try:
-            return np.asarray(self._interpreter.get_tensor(index, self._subgraph.index))
+            return _typed(self._interpreter.get_tensor(index, self._subgraph.index))
         except ValueError:
             # A tensor with no elements has no memory, and get_tensor refuses it.
             details = self._interpreter.get_tensor_details(self._subgraph.index)
             for detail in details:
                 if detail["index"] == index and 0 in detail["shape"]:
-                    return np.empty(detail["shape"], detail["dtype"])
+                    return _typed(np.empty(detail["shape"], detail["dtype"]))
             raise

@@ -88,6 +88,8 @@ def prove_nothing(answers: Sequence[Arrays], tensors: Sequence[Tensor]) -> bool:
 
     def is_blank(tensor: Tensor, *arrays: np.ndarray) -> bool:
         values = centred(np.concatenate([array.ravel() for array in arrays]), tensor)
+        if values.dtype == object:  # strings
+            return not any(values)
         values = values[np.isfinite(values)]
         is_flat = arrays[0].size > 1 and bool((values == values[:1]).all())
         return is_flat or not largest(values)

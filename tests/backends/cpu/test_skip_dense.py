@@ -25,7 +25,8 @@ def rewritten(request):
         relax.op.sum(dense),
     ]
     kernels = relay.build(relay.Function(params, outputs)).kernels
-    assert all(kernel.name.startswith("entries_") for kernel in kernels)
+    names = [kernel.name for kernel in kernels]
+    assert "bag_rows" in names and not any("sparse_to_dense" in name for name in names)
     return request.param, compiled(params, outputs)
 
 
