@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-SUITES = ("scatter", "reducers", "csr", "sparsity", "idle", "interfaces", "importing")
+SUITES = ("scatter", "reducers", "csr", "sparsity", "language", "idle", "interfaces", "importing")
 _UNTHREADED = ("interfaces", "importing")
 
 
