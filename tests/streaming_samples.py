@@ -46,8 +46,12 @@ TABLE = np.random.default_rng(0).normal(size=(4096, 3)).astype("float32")
 def accumulator(broken=False):
     """ "look" gives the total plus a row of TABLE. "learn" stores that, and has no output."""
     root = ModelBuilder()
+    first = root.subgraph()
+    handle = first.op("VAR_HANDLE", out="resource", shared_name="total")
+    first.op("ASSIGN_VARIABLE", handle, np.zeros(3, "float32"), out=[])
     for b, key in ((root, "look"), (root.subgraph(), "learn")):
         index = b.input([], "int32", name=f'{key} "index"\\??/*\n')
+        b.op("CALL_ONCE", out=[], init_subgraph_index=first.index)
         handle, total = variable(b, "total", [3])
         result = add(b, total, b.op("GATHER", TABLE, index), out=b.tensor([3], name=f"{key}_y"))
         if key == "learn":

@@ -1,6 +1,5 @@
 """`build`: from a Relax module and its weights to a library."""
 
-import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ from ..passes.pipeline import KernelReport, compile_module
 from ..runtime.arrays import checked
 from ..runtime.files import PathLike
 from ..runtime.library import Library
-from ..runtime.locks import BUILD_LOCK
+from ..runtime.locks import BUILD_LOCK, new_executor_lock
 from ..runtime.native import NativeCode
 from ..runtime.threads import resolve_threads
 from ..runtime.vm_files import built_code
@@ -51,11 +50,14 @@ class BuiltLibrary(Library):
                 manifest=manifest,
             )
         super().__init__(self.executable.mod, manifest, name)
+        self._jit_lock, self._needs_jit = new_executor_lock(), target.kind.name == "llvm"
 
-    @functools.cached_property
+    @property
     def native(self) -> NativeCode | None:
-        with BUILD_LOCK:  # LLVM compiles the module now.
-            return built_code(self.runtime_module) if self.target.kind.name == "llvm" else None
+        with self._jit_lock:
+            if self._needs_jit:  # LLVM compiles the module now.
+                self._native, self._needs_jit = built_code(self.runtime_module), False
+        return self._native
 
     def export_library(
         self, file_name: PathLike, fcompile: Any = None, addons: Any = None, **options: Any

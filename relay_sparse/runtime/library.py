@@ -1,6 +1,5 @@
 """A compiled model as a library: making executors from it, and loading it from a file."""
 
-import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +31,14 @@ class Library:
     `runtime_module` is TVM's. A file with native entries is opened without it, and without TVM.
     """
 
-    def __init__(self, module: Any, manifest: Manifest, name: str = "default") -> None:
+    def __init__(
+        self,
+        module: Any,
+        manifest: Manifest,
+        name: str = "default",
+        native: NativeCode | None = None,
+    ) -> None:
+        self._native = native
         self.runtime_module = module
         self.manifest = manifest
         self.libmod_name = name
@@ -43,10 +49,10 @@ class Library:
             raise KeyError(f"the library's module is named {self.libmod_name!r}, not {name!r}")
         return self.instantiate
 
-    @functools.cached_property
+    @property
     def native(self) -> NativeCode | None:
         """The entries that run without the VM. Ask only once the CPU has been checked."""
-        return None
+        return self._native
 
     def instantiate(self, device: "Device | None" = None, threads: int | None = None) -> "Executor":
         """A new executor. `threads` overrides the number given at build time."""
@@ -136,9 +142,7 @@ def load_module(path: PathLike, remote: Any = None, *, check_cpu: bool = True) -
 def open_library(path: Path) -> Library:
     """A file that `elf.require_intact` has passed."""
     if code := load_code(path):
-        library = Library(None, code.manifest)
-        library.native = code
-        return library
+        return Library(None, code.manifest, native=code)
     from .vm_files import as_library, open_checked_file
 
     return as_library(open_checked_file(path), path)

@@ -79,12 +79,16 @@ class BuiltCode(NativeCode):
     """Of a TVM module that was never written to a file."""
 
     def __init__(self, module: Any, weights: Any) -> None:
-        self._module, self._weights = module, weights
+        self._weights = weights
+        # Looking one up takes a lock of TVM's, which a fork could leave held.
+        self._functions = {
+            name: module.get_function(NATIVE_PREFIX + name, query_imports=True)
+            for name in ("describe", "open_with", "call", "reset", "close")
+        }
         super().__init__()
 
     def bind(self, name: str, *arguments: int) -> Callable[[], int]:
-        function = self._module.get_function(NATIVE_PREFIX + name, query_imports=True)
-        return functools.partial(function, *arguments)
+        return functools.partial(self._functions[name], *arguments)
 
     def open(self, result: int, error: int) -> int:
         return self.bind("open_with", self._weights.data_ptr(), result, error)()

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import relay_sparse as relay
 from relay_sparse.driver.compile import BuildOptions, export
+from relay_sparse.runtime.library import Library
 from relay_sparse.runtime.model import CompiledModel
 from tests import streaming_samples as samples
 from tests.streaming_samples import TABLE
@@ -20,8 +21,7 @@ def test_signatures_share_their_variables_and_one_copy_of_the_weights(tmp_path, 
     else:
         model = relay.compile(samples.accumulator(), cache=False)
     if runs_on == "vm":
-        model.library.native = None
-        model = CompiledModel(model.library)
+        model = CompiledModel(Library(model.library.runtime_module, model.library.manifest))
     assert list(model.signatures) == ["look", "learn"]
     assert [model.signatures["learn"](index=index) for index in (1, 2)] == [{}, {}]
     with pytest.raises(IndexError):

@@ -1,6 +1,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -221,3 +222,12 @@ def test_a_library_of_plain_tvm_or_of_a_later_format(tmp_path, monkeypatch):
         relay.build(relay.const(np.float32(1))).export_library(tmp_path / "later.so")
     with pytest.raises(relay.InvalidModelError, match="has format 3"):
         relay.load_module(tmp_path / "later.so")
+
+
+def test_a_library_describes_itself_in_instructions_that_every_x86_has():
+    target = "llvm -mtriple=x86_64-linux-gnu -mcpu=diamondrapids"
+    code = relay.build(samples.scale_function(), target).runtime_module.imports[0]
+    body = code.inspect_source("asm").split("\nrelay_sparse_describe:")[1].split("retq")[0]
+    lines = [line.split() for line in body.splitlines() if re.match(r"\t[a-z]", line)]
+    assert {words[0] for words in lines} <= {"leaq", "movq", "xorl", "movabsq", "addq"}
+    assert not re.search(r"%r(1[6-9]|[23]\d)|mm", str(lines))

@@ -11,6 +11,10 @@ from models.builder import ModelBuilder
 from relay_sparse import testing
 from relay_sparse.driver import build as builder
 from relay_sparse.frontend import OperatorConverter
+from relay_sparse.frontends.table import CONVERTERS
+from relay_sparse.runtime.native import Instance
+from relay_sparse.runtime.runners import NativeRunner
+from tests import streaming_samples
 from tests import tflite_samples as samples
 
 
@@ -26,6 +30,24 @@ def test_a_right_model_passes_with_inputs_of_an_open_shape():
     [output] = result.outputs
     assert output.name == samples.OUTPUT
     assert output.allowed == pytest.approx(1e-4 * np.abs(samples.expected(x)).max())
+
+
+def test_every_signature_is_checked_and_so_are_the_variables_that_they_share(monkeypatch):
+    class WrongSquare(samples.WrongAbs):
+        converters = CONVERTERS | {"SQUARE": samples.WrongAbs.converters["ABS"]}
+
+    [result] = testing.check(samples.two_signatures(), op_converter=WrongSquare).results
+    assert result.status == "mismatch"
+    assert "signatures: first: passed, second: mismatch" in result.notes
+    model = streaming_samples.accumulator()
+    testing.assert_matches_litert(model)
+    monkeypatch.setattr(
+        NativeRunner,
+        "sibling",
+        lambda self, entry: NativeRunner(Instance(self._call.instance.code), entry, 1),
+    )
+    [result] = testing.check(model).results
+    assert "signatures: look: passed, all in turn: mismatch" in result.notes
 
 
 def test_the_signature_picks_the_subgraph_on_both_sides():

@@ -43,8 +43,8 @@ def c(function: str, *arguments: Any, returns: str = INDEX) -> Expr:
 
 
 def text(content: str) -> Expr:
-    """The address of a C string. TIR can only pass one to a function."""
-    return c("strstr", content, "")
+    """The address of a C string. TIR can only pass one to a function, and LLVM drops this call."""
+    return address_of(c("strstr", content, "", returns="handle"))
 
 
 def call(function: tvm.ir.GlobalVar, *arguments: Expr) -> Expr:

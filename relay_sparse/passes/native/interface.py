@@ -91,6 +91,7 @@ def add_interface(
 
     @export
     def describe(code: Code, description: Expr) -> None:
+        """It runs before the CPU is checked, so it must stay a few plain stores."""
         uses_threads = any(kernel.uses_threads for kernel in shared.kernels.values())
         for at, value in enumerate([names.FORMAT, text(manifest.to_json()), uses_threads]):
             code.store(description, at, value)

@@ -19,12 +19,12 @@ from .compare import DEFAULT_TOLERANCE
 from .divergence import first_divergence
 from .editing import Entry
 from .litert import Arrays, LiteRTRefusesError
-from .report import ModelResult, Report
+from .report import BLANK, ModelResult, Report
+from .signatures import check_every_signature
 from .stepwise import Build
 from .verdict import Judge, is_magnified
 
 _CALLS = 3
-_BLANK = "LiteRT's outputs are all zero, constant or not finite"
 
 
 def assert_matches_litert(
@@ -54,6 +54,9 @@ def check(
     `inputs` is an array, a sequence or mapping of arrays, or an .npz or .npy file. Without it, the
     inputs of NAME.tflite come from NAME.npz if that exists, and otherwise from `seed`. A few more
     inputs are derived from those.
+
+    Without `signature`, all are checked: each alone, then all in turn if they assign variables.
+    `inputs` and shapes are for the first.
 
     With `isolate`, the default for a folder, each model gets a process of its own and `timeout`
     seconds. The other options are those of `compile`.
@@ -90,11 +93,25 @@ def _check_one(
 ) -> ModelResult:
     if inputs is None and isinstance(source, Path) and source.with_suffix(".npz").is_file():
         inputs = source.with_suffix(".npz")
+
+    def check_alone(chosen: BuildOptions, takes_inputs: bool) -> ModelResult:
+        given = inputs if takes_inputs else None
+        return _caught(lambda: check_content(model_bytes(source), given, chosen, tolerance, seed))
+
+    def check_all() -> ModelResult:
+        entries = read_model(content := model_bytes(source)).signatures
+        if options.signature is not None or len(entries) == 1:
+            return check_alone(options, True)
+        return check_every_signature(content, entries, options, check_alone, tolerance, seed)
+
+    return replace(_caught(check_all), model=name)
+
+
+def _caught(check: Callable[[], ModelResult]) -> ModelResult:
     try:
-        result = check_content(model_bytes(source), inputs, options, tolerance, seed)
-        return replace(result, model=name)
+        return check()
     except Exception as error:
-        return ModelResult(name, "error", error=f"{type(error).__name__}: {error}")
+        return ModelResult("", "error", error=f"{type(error).__name__}: {error}")
 
 
 def check_content(
@@ -123,10 +140,10 @@ def check_content(
         others = samples.last_resorts(calls[0], model.inputs, seed)
         calls = _usable(model, entry, calls, others, wanted=None)
         judge = Judge(entry, calls, builder(options), tolerance)
-        notes.append(f"{_BLANK} on the first inputs, so random ones of other ranges were added")
+        notes.append(f"{BLANK} on the first inputs, so random ones of other ranges were added")
     result = judge_model(model, judge, every_operator=True)
     if result.status == "passed" and samples.prove_nothing(judge.expected, judge.tensors):
-        error = f"{_BLANK} on all {len(calls)} inputs tried, which proves nothing; give real inputs"
+        error = f"{BLANK} on all {len(calls)} inputs tried, which proves nothing; give real inputs"
         return replace(result, status="error", error=error)
     return replace(result, notes=(*notes, *result.notes))
 

@@ -8,6 +8,8 @@ from ...frontends.model import Subgraph
 from ...runtime.text import printable
 from .compare import Comparison
 
+BLANK = "LiteRT's outputs are all zero, constant or not finite"
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -48,6 +50,10 @@ class ModelResult:
     error: str | None = None
     seconds: float = 0.0
     notes: tuple[str, ...] = ()
+
+    @property
+    def is_blank(self) -> bool:
+        return (self.error or "").startswith(BLANK)
 
     def problems(self) -> list[str]:
         wrong = [f"output {c.name!r}: {c.detail}" for c in self.outputs if not c.matches]
