@@ -1,7 +1,7 @@
 """Instruments an executor's VM, to see each kernel call."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,21 +20,27 @@ class KernelCall:
     arguments: tuple[Any, ...]
     inputs: list[Tensor]
     outputs: list[Tensor]
+    within: str | None  # The outermost of the traced `functions` that is running, if any.
 
 
 @contextlib.contextmanager
 def traced(
-    executor: VmExecutor, observe: Callable[[KernelCall], None] = lambda call: None
+    executor: VmExecutor,
+    observe: Callable[[KernelCall], None] = lambda call: None,
+    functions: Container[str] = (),
 ) -> Iterator[None]:
     """Wait for each kernel and show it to `observe`. An error gets a note naming its kernel."""
     running: str | None = None
+    callers: list[str] = []
     unwritten: set[int] = set()  # A kernel's outputs are the tensors that none before it has seen.
 
     def instrument(_function: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
         nonlocal running
         if name == "vm.builtin.alloc_tensor" and not before:
             unwritten.add(result.__chandle__())
-        elif executor.library.runtime_module.implements_function(name, query_imports=True):
+        elif name in functions:
+            callers.append(str(name)) if before else callers.pop()
+        elif _is_kernel(executor, name):
             running = str(name)
             if not before:
                 executor.device.sync()
@@ -43,7 +49,9 @@ def traced(
                 inputs = [tensor for tensor in tensors if tensor.__chandle__() not in unwritten]
                 outputs = [tensor for tensor in tensors if tensor.__chandle__() in unwritten]
                 unwritten.difference_update(tensor.__chandle__() for tensor in outputs)
-                observe(KernelCall(str(name), arguments, inputs, outputs))
+                observe(
+                    KernelCall(str(name), arguments, inputs, outputs, next(iter(callers), None))
+                )
         return _PROCEED
 
     with executor.uncaptured():
@@ -57,6 +65,12 @@ def traced(
         finally:
             # An instrument cannot be removed, only replaced; this one holds nothing alive.
             executor.vm.set_instrument(_proceed)
+
+
+def _is_kernel(executor: VmExecutor, name: str) -> bool:
+    """The VM's own arithmetic on sizes and on a loop's depth is compiled like a kernel."""
+    is_compiled = executor.library.runtime_module.implements_function(name, query_imports=True)
+    return is_compiled and not name.startswith(("shape_func", "tflite_interruptible_less"))
 
 
 def _proceed(*_arguments: Any) -> int:

@@ -206,6 +206,11 @@ class GraphModuleDebug(GraphModule):
 
         def observe(call: KernelCall) -> None:
             node = self._kernel_node(call.name, calls)
+            if call.within:
+                node.operators, node.method = (
+                    self._source.label(self._source.callees[call.within]),
+                    "",
+                )
             node.inputs = [writers[t.data_ptr()] for t in call.inputs if t.data_ptr() in writers]
             add(node, call.outputs)
             node.seconds = measure(len(nodes) - 1, call)
@@ -213,7 +218,7 @@ class GraphModuleDebug(GraphModule):
         self.module.require_inputs()
         for slot, name in enumerate(self.module.input_names.keys):
             add(DebugNode(name, None), [self.module.get_input(slot)])
-        with traced(self.module, observe):
+        with traced(self.module, observe, self._source.callees):
             run()
         return nodes
 

@@ -50,6 +50,11 @@ class SourceMap:
             for binding in bindings(function)
             if isinstance(binding.value, relax.Var)
         }
+        # The function of each WHILE or IF, with the variables that its calls bind.
+        self.callees: dict[str, list[str]] = {}
+        for binding in bindings(function):
+            if isinstance(callee := getattr(binding.value, "op", None), tvm.ir.GlobalVar):
+                self.callees.setdefault(str(callee.name_hint), []).append(str(binding.var.name))
         # An operator may bind several variables, and the last of them is its tensor.
         self._owners: dict[str, Origin] = {}
         owner = None

@@ -10,6 +10,7 @@ from models.builder import ModelBuilder
 from relay_sparse import debug_executor
 from tests import tflite_samples
 from tests.runtime import samples
+from tests.streaming_samples import repeat
 from tests.tflite_samples import X
 
 
@@ -119,3 +120,19 @@ def test_only_run_advances_the_state(tmp_path):
         seen.append(module.get_output(0).numpy()[0])
     assert seen == [2, 1, 10]
     assert module.debug_get_output("second").numpy()[0] == 10
+
+
+def test_each_step_of_a_loop_is_a_node_of_its_while():
+    b = ModelBuilder()
+    x, kinds = b.op("ABS", b.input([2])), [([2], "float32")]
+    [y] = repeat(b, b.input([], "int32"), [x], kinds, lambda s, _, v: [s.op("SQUARE", v)])
+    mod, params = relay.frontend.from_tflite(b.build(y))
+    module = debug_executor.GraphModuleDebug(relay.build(mod, params=params)["default"](tvm.cpu()))
+    module.set_input(0, np.float32([-2, 1]))
+    module.set_input(1, 3)
+    calls = module.profile().calls
+    squares = [call for call in calls if call.outputs == "float32[2]"][1:]
+    assert [call.operators for call in squares] == ["WHILE#1"] * 3
+    assert all(call.operators for call in calls)
+    steps = [module.debug_get_output(squares[0].name + suffix) for suffix in ("", "#1", "#2")]
+    assert [step.numpy()[0] for step in steps] == [4, 16, 256]

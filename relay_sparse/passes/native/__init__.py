@@ -50,14 +50,16 @@ class NativeEntries:
         """The caller holds the build lock, since TVM takes a pipeline only by its name."""
         if self._shared is None:
             return relax.build(mod, self._target, relax_pipeline=None)
-        kernels = self._shared.kernels
+        kernels, exposed = self._shared.kernels, self._shared.exposed
         lower, finish_host, finish_device = tirx.get_tir_pipeline("default")
 
         def lower_and_add(kernels_only: tvm.IRModule) -> tvm.IRModule:
             lowered, added = dict(lower(kernels_only).functions.items()), self._functions.defined
             for name, function in lowered.items():
                 if kernel := kernels.get(name.name_hint):
-                    lowered[name], added[kernel.name] = direct_calls.split(function, kernel.name)
+                    lowered[name], added[kernel.name] = direct_calls.split(
+                        function, kernel.name, checks=kernel.name in exposed
+                    )
             lowered |= {name: f.with_attr("target", self._target) for name, f in added.items()}
             return tvm.IRModule(lowered, attrs=kernels_only.attrs)
 

@@ -22,8 +22,13 @@ def symbols_of(buffers: Sequence[Any], scalars: Sequence[tirx.Var]) -> list[tirx
     return list(dict.fromkeys([*extents, *scalars]))
 
 
-def split(packed: tirx.PrimFunc, name: tvm.ir.GlobalVar) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
-    """The packed function that calls `name`, and the function for that name."""
+def split(
+    packed: tirx.PrimFunc, name: tvm.ir.GlobalVar, *, checks: bool
+) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
+    """The packed function that calls `name`, and the function for that name.
+
+    Without `checks` the packed function trusts its arguments, and takes less time to compile.
+    """
     *prelude, compute = _up_to_compute(packed.body)
     buffers = [line.buffer for line in prelude if isinstance(line, tirx.DeclBuffer)]
     bindings = [line for line in prelude if isinstance(line, tirx.Bind)]
@@ -45,7 +50,7 @@ def split(packed: tirx.PrimFunc, name: tvm.ir.GlobalVar) -> tuple[tirx.PrimFunc,
     caller = Code()
     caller.run(call(name, *(address_of(buffer.data) for buffer in buffers), *symbols))
     function = direct.function([*addresses, *symbols])
-    return packed.with_body(_with_compute(packed.body, caller.finish())), function
+    return packed.with_body(_with_compute(packed.body, caller.finish(), checks)), function
 
 
 def _reads_a_scalar(binding: tirx.Bind) -> bool:
@@ -73,12 +78,14 @@ def _up_to_compute(body: Any) -> list[Any]:
     return [line for line in flat(body) if not isinstance(line, tirx.Return)]
 
 
-def _with_compute(statement: Any, replacement: Any) -> Any:
+def _with_compute(statement: Any, replacement: Any, checks: bool) -> Any:
     if isinstance(statement, tirx.SeqStmt):
-        return tirx.stmt_seq(*(_with_compute(part, replacement) for part in statement.seq))
+        parts = (_with_compute(part, replacement, checks) for part in statement.seq)
+        return tirx.stmt_seq(*parts)
     if _is_compute(statement):
         return replacement
     if isinstance(statement, tirx.AttrStmt):
-        body = _with_compute(statement.body, replacement)
+        body = _with_compute(statement.body, replacement, checks)
         return tirx.AttrStmt(statement.node, statement.attr_key, statement.value, body)
-    return statement
+    is_check = isinstance(statement, tirx.AssertStmt | tirx.IfThenElse)
+    return tirx.Evaluate(0) if is_check and not checks else statement

@@ -48,6 +48,8 @@ class Shared:
     layout: Layout = field(default_factory=Layout)
     weights: Weights = field(default_factory=Weights)
     kernels: dict[str, Callee] = field(default_factory=dict)
+    # The kernels whose arguments on the VM the compiler cannot vouch for.
+    exposed: set[tvm.ir.GlobalVar] = field(default_factory=set)
 
     def kernel(self, name: str) -> Callee:
         if name not in self.kernels:
@@ -79,6 +81,7 @@ class Entry(Program):
         self._inputs, self._outputs = tirx.Var("inputs", INDEX), tirx.Var("outputs", INDEX)
         self._values: dict[Any, Value] = {}  # Of the variables and symbols in scope.
         self._active: list[str] = []
+        self._has_control_flow = False
 
         function = shared.mod[manifest.function]
         parameters = list(function.params)
@@ -270,6 +273,10 @@ class Entry(Program):
         for wanted, found in pairs:
             self.require_equal(self._scalar(wanted, known), found, _MISMATCH)
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        # On the VM, a loop or a branch may hand on the caller's own tensor.
+        is_given = any(x.block.home in (Home.INPUT, Home.STATE) for x in tensors)
+        if is_given or self._has_control_flow or kernel.symbols:
+            self._shared.exposed.add(kernel.name)
         symbols = [_like(symbol, known[symbol]) for symbol in kernel.symbols]
         self.step(
             lambda code: code.run(call(kernel.name, *map(self.address, tensors), *symbols)),
@@ -283,6 +290,7 @@ class Entry(Program):
         if name in self._active or not isinstance(function, relax.Function):
             raise NotNativeError(f"a call of {name}")
         self._active.append(name)
+        self._has_control_flow = True
         outer, self._values = self._values, dict(zip(function.params, arguments, strict=True))
         if LOOP_ATTRIBUTE in function.attrs:
             result = self._loop(name, function)
@@ -302,7 +310,7 @@ class Entry(Program):
 
     def _branch(self, choice: relax.If) -> Value:
         condition = self._value(choice.cond)
-        truth = self._truth(condition)
+        truth, self._has_control_flow = self._truth(condition), True
         self.use([condition] if isinstance(condition, Tensor) else [])
         start, outer, ways = self.now, self._values, []
         for body in (choice.true_branch, choice.false_branch):
