@@ -61,9 +61,14 @@ def compile(
     """
     chosen = BuildOptions(target, **options)
     if is_library(model):
-        if chosen != BuildOptions(threads=chosen.threads):
-            raise ValueError(f"{model} is already compiled, so only its threads can be chosen")
-        return CompiledModel(load_module(model), device, chosen.threads)
+        if chosen != BuildOptions(threads=chosen.threads, signature=chosen.signature):
+            raise ValueError(
+                f"{model} is already compiled, so only its threads and signature can be chosen"
+            )
+        library = load_module(model)
+        if chosen.signature is not None:
+            library.manifest = library.manifest.with_default(chosen.signature)
+        return CompiledModel(library, device, chosen.threads)
     content = model_bytes(model)  # Read once, so that the key describes what is built.
 
     def build() -> tuple[Library, Any]:

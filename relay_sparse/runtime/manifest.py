@@ -4,7 +4,7 @@ import json
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -101,6 +101,16 @@ class Manifest:
     @property
     def entries(self) -> tuple["Manifest", ...]:
         return self, *self.others
+
+    def with_default(self, signature: str) -> "Manifest":
+        """The same library, with another signature first."""
+        entries = [replace(entry, others=(), refused=()) for entry in self.entries]
+        keys = [entry.signature for entry in entries]
+        if signature not in keys:
+            reason = dict(self.refused).get(signature, f"it has {list(filter(None, keys))}")
+            raise UnknownNameError(f"the library has no signature {signature!r}; {reason}")
+        first = entries.pop(keys.index(signature))
+        return replace(first, others=tuple(entries), refused=self.refused)
 
     def all_states(self) -> dict[str, StateSpec]:
         return {spec.key: spec for entry in self.entries for spec in entry.states}

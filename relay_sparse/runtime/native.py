@@ -153,7 +153,7 @@ class Call:
         self._shapes = [(ctypes.c_int64 * len(spec.stored_shape or ()))() for spec in slots]
         for slot, shape in enumerate(self._shapes):
             self._inputs[3 * slot + 1 : 3 * slot + 3] = [ctypes.addressof(shape), len(shape)]
-        self._extents: list[np.ndarray] = []
+        self._extents: np.ndarray | None = None
         self._error = _Error()
         self._memory = _Memory.from_address(_LOWEST_ADDRESS)
         self._memory.owner = instance
@@ -179,12 +179,21 @@ class Call:
     def outputs(self) -> list[np.ndarray]:
         """Views, which hold until the next run. One of fixed shape then shows the new values."""
         words, memory = self._outputs, self._memory
-        if not self._extents:  # The library keeps each shape in one place.
-            self._extents = [
-                np.ndarray(words[at + 2], np.int64, memory, words[at + 1] - _LOWEST_ADDRESS)
-                for at in range(0, len(words), 3)
-            ]
-        return [
-            np.ndarray(extents.tolist(), dtype, memory, words[3 * at] - _LOWEST_ADDRESS)
-            for at, (extents, dtype) in enumerate(zip(self._extents, self._dtypes, strict=True))
-        ]
+        extents, views = self._all_extents().tolist(), []
+        for position, dtype in enumerate(self._dtypes):
+            address, rank = words[3 * position], words[3 * position + 2]
+            views.append(np.ndarray(extents[:rank], dtype, memory, address - _LOWEST_ADDRESS))
+            del extents[:rank]
+        return views
+
+    def placement(self) -> bytes:
+        """The same after two runs whose outputs have the same addresses and shapes."""
+        return bytes(self._outputs) + self._all_extents().tobytes()
+
+    def _all_extents(self) -> np.ndarray:
+        """The library keeps the outputs' shapes in one place, one after another."""
+        if self._extents is None:
+            words = self._outputs
+            start = words[1] - _LOWEST_ADDRESS if words else 0
+            self._extents = np.ndarray(sum(words[2::3]), np.int64, self._memory, start)
+        return self._extents

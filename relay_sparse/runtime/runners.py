@@ -1,13 +1,14 @@
 """One signature of one instance, from NumPy arrays to NumPy arrays."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import strings
 from .arrays import checked
-from .manifest import Manifest, Names
+from .manifest import Manifest, Names, TensorSpec
 from .native import Call, Instance
 
 if TYPE_CHECKING:
@@ -26,20 +27,62 @@ class Outputs(dict[str, np.ndarray]):
         return self[self.names.keys[self.names.position(key)]]
 
 
+class _Input:
+    """An aligned buffer that grows. An array of `shape` and `dtype` may go straight to `view`."""
+
+    def __init__(self, spec: TensorSpec, key: str, point: Callable[[int, Any], None]) -> None:
+        self._spec, self._key, self._point = spec, key, point
+        self._buffer, self._address = np.empty(0, np.uint8), 0
+        self._fixed = [(axis, n) for axis, n in enumerate(spec.shape or ()) if n is not None]
+        self.view: Any = None
+        self.shape: Any = None
+        self.dtype: Any = None
+
+    def set(self, value: Any) -> None:
+        if not self._differs_only_where_open(value):
+            value = checked(value, self._spec, self._key)
+            value = value if isinstance(value, np.ndarray) else value.numpy()
+            # Strings and complex numbers are stored as something else.
+            self.dtype = value.dtype if value.dtype.name == self._spec.dtype else None
+        self.shape = None  # Ctrl-C may stop what follows.
+        if self._buffer.size <= value.nbytes + _ALIGNMENT:
+            memory = np.empty(value.nbytes * 5 // 4 + 3 * _ALIGNMENT, np.uint8)
+            buffer = memory[-memory.ctypes.data % _ALIGNMENT :]
+            self._buffer, self._address = buffer, buffer.ctypes.data
+        self.view = np.ndarray(value.shape, value.dtype, self._buffer)
+        self.view[...] = value
+        self._point(self._address, value.shape)
+        self.shape = value.shape
+
+    def _differs_only_where_open(self, value: Any) -> bool:
+        """Sparse features change size at every call, and `checked` takes longer than a run."""
+        if type(value) is not np.ndarray or value.dtype is not self.dtype:
+            return False
+        shape = value.shape
+        if len(shape) != len(self._spec.shape or ()):
+            return False
+        for axis, extent in self._fixed:  # noqa: SIM110  # A generator is slower.
+            if shape[axis] != extent:
+                return False
+        return True
+
+
 class NativeRunner:
     def __init__(self, instance: Instance, manifest: Manifest, threads: int) -> None:
         self.lock = instance.lock
         self.reset_state = instance.reset
         self._call, self._threads = Call(instance, manifest, threads), threads
-        self._slots = manifest.inputs + manifest.weights
-        self._input_keys = Names(self._slots, "input").keys
+        slots = manifest.inputs + manifest.weights
+        self._inputs = [
+            _Input(spec, key, functools.partial(self._call.point_input, slot))
+            for slot, (spec, key) in enumerate(zip(slots, Names(slots, "input").keys, strict=True))
+        ]
         self._names = Names(manifest.outputs, "output")
-        self._buffers = [np.empty(0, np.uint8)] * len(self._slots)
-        # For each input, the latest view of its buffer, with that view's shape and dtype.
-        self._inputs: list[tuple[Any, Any, Any]] = [(None, None, None)] * len(self._slots)
         self._texts = [i for i, x in enumerate(manifest.outputs) if x.dtype == strings.STRING]
         self._is_fixed = all(x.static_shape is not None for x in manifest.outputs)
         self._outputs: list[tuple[str, np.ndarray]] = []
+        self._placement = b""
+        self._has_steady_outputs = False
 
     def sibling(self, manifest: Manifest) -> "NativeRunner":
         """Another signature, on the same state."""
@@ -51,40 +94,34 @@ class NativeRunner:
         with self.lock:
             slot = 0
             for array in arrays:
-                view, shape, dtype = self._inputs[slot]
-                if type(array) is np.ndarray and array.dtype is dtype and array.shape == shape:
-                    view[...] = array
+                own = self._inputs[slot]
+                if (
+                    type(array) is np.ndarray
+                    and array.dtype is own.dtype
+                    and array.shape == own.shape
+                ):
+                    own.view[...] = array
                 else:
-                    self._set_input(slot, array)
+                    own.set(array)
                 slot += 1  # noqa: SIM113
             self._call.run()
+            if not self._has_steady_outputs:
+                self._find_outputs()
             outputs = Outputs()
             outputs.names = self._names
-            for key, view in self._outputs or self._find_outputs():
+            for key, view in self._outputs:
                 outputs[key] = view.copy()
             return outputs
 
-    def _set_input(self, slot: int, value: Any) -> None:
-        value = checked(value, self._slots[slot], self._input_keys[slot])
-        array = value if isinstance(value, np.ndarray) else value.numpy()
-        self._inputs[slot] = None, None, None  # Ctrl-C may stop what follows.
-        if self._buffers[slot].size < array.nbytes + 2 * _ALIGNMENT:
-            self._buffers[slot] = np.empty(array.nbytes + 2 * _ALIGNMENT, np.uint8)
-        buffer = self._buffers[slot]
-        start = buffer.ctypes.data
-        view = np.ndarray(array.shape, array.dtype, buffer, -start % _ALIGNMENT)
-        view[...] = array
-        self._call.point_input(slot, start + -start % _ALIGNMENT, array.shape)
-        self._inputs[slot] = view, view.shape, view.dtype
-
-    def _find_outputs(self) -> list[tuple[str, np.ndarray]]:
+    def _find_outputs(self) -> None:
+        if self._outputs and not self._texts and self._placement == self._call.placement():
+            return
         arrays = self._call.outputs()
         for position in self._texts:
             arrays[position] = strings.decode(arrays[position])
-        views = list(zip(self._names.keys, arrays, strict=True))
-        if self._is_fixed and not self._texts:
-            self._outputs = views
-        return views
+        self._outputs = list(zip(self._names.keys, arrays, strict=True))
+        self._placement = self._call.placement()
+        self._has_steady_outputs = self._is_fixed and not self._texts
 
 
 class VmRunner:

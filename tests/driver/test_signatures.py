@@ -6,6 +6,7 @@ import relay_sparse as relay
 from relay_sparse.driver.compile import BuildOptions, export
 from relay_sparse.runtime.library import Library
 from relay_sparse.runtime.model import CompiledModel
+from relay_sparse.tools.bench import resident_bytes
 from tests import streaming_samples as samples
 from tests.streaming_samples import TABLE
 
@@ -17,6 +18,9 @@ def test_signatures_share_their_variables_and_one_copy_of_the_weights(tmp_path, 
     if runs_on == "file":
         export(samples.accumulator(), tmp_path / "model.so", BuildOptions())
         assert (tmp_path / "model.so").read_bytes().count(TABLE.tobytes()) == 1
+        learner = relay.compile(tmp_path / "model.so", signature="learn")
+        assert learner(index=7) == {}
+        assert_array_equal(learner.signatures["look"](0)["y"], TABLE[7] + TABLE[0])
         model = relay.compile(tmp_path / "model.so")
     else:
         model = relay.compile(samples.accumulator(), cache=False)
@@ -56,6 +60,15 @@ def test_a_carried_tensor_is_neither_passed_nor_returned(checks_last):
     assert_array_equal(model.signatures["read"]()["negated"], -expected)
     model.reset_state()
     assert not model.signatures["read"]()["negated"].any()
+
+
+def test_a_carried_cache_is_updated_with_no_second_copy():
+    size = 64 << 20
+    model = relay.compile(samples.cache(rows=size // 16), carry=CARRY, cache=False, threads=1)
+    before = resident_bytes()
+    for count in (1, 2):
+        assert model(np.ones((1, 4), "float32"), [1000 * count, 0])["total"][0] == count
+    assert resident_bytes() - before < size / 4
 
 
 @pytest.mark.parametrize(

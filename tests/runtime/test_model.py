@@ -107,3 +107,15 @@ def test_memory_does_not_grow_with_the_number_of_shapes_seen():
     model, x = CompiledModel(samples.doubler(), threads=1), np.ones(1 << 19, "float32")
     # Kept, the results of 500 different sizes would fill 500 MB.
     assert growth(lambda number: model(x[: 1024 * number]), 500) < 32 << 20
+
+
+def test_an_input_that_changes_its_size_is_still_checked():
+    x = relay.var("x", shape=(relay.Any(), 2))
+    model = CompiledModel(relay.build(relay.Function([x], relay.Tuple([relay.sum(x), x]))))
+    for rows in (3, 3, 0, 500, 2, 2):
+        given = np.random.default_rng(rows).integers(9, size=(rows, 2)).astype("float32")
+        assert_array_equal(model(given)[1], given)
+        assert model(given)[0] == given.sum()
+        for wrong in (np.ones((rows, 3), "float32"), np.ones(2, "float32"), np.ones((rows, 2))):
+            with pytest.raises(ValueError, match=r"must be float32\[\?, 2\]"):
+                model(wrong)

@@ -73,7 +73,7 @@ def test_compile_then_run_and_inspect_the_library(command):
     command("run layers.tvm.so -i batch.npz -o out.npz")
     assert_holds_the_answer("out.npz", np.tile(X, (2, 1)))
     assert "float32[?, 64]" in command("inspect layers.tvm.so").out
-    assert "already compiled" in command("run layers.tvm.so --signature serve", status=2).err
+    assert "already compiled" in command("run layers.tvm.so --carry y=x", status=2).err
     assert "needs the .tflite" in command("profile layers.tvm.so", status=2).err
 
 

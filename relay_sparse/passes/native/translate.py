@@ -144,7 +144,7 @@ class Entry(Program):
         self.step(write, can_fail=True)
 
     def _give_output(self, position: int, tensor: Tensor) -> Tensor:
-        """An output of fixed size is always at the same address."""
+        """An output of fixed size never moves. Its shape follows the last one's."""
         if tensor.block.root.home is not (Home.SLOT if static(tensor.size) is None else Home.ARENA):
             tensor = self.copy_of(tensor)
         given, cells = _tensor_at(self._outputs, position), self.layout.new_cells(len(tensor.shape))

@@ -88,12 +88,17 @@ def _inspect_library(path: Path, json: bool) -> None:
     if json:
         display.as_json(asdict(manifest))
         return
-    roles = {"input": manifest.inputs + manifest.weights, "output": manifest.outputs}
-    display.table(
-        ["", "Tensor", "Signature name", "Type"],
-        ([role, s.name, s.alias or "", s.describe()] for role in roles for s in roles[role]),
-    )
-    display.line()
+    for entry in manifest.entries:
+        if manifest.others:
+            display.line(f"Signature: {entry.signature}")
+        roles = {"input": entry.inputs + entry.weights, "output": entry.outputs}
+        display.table(
+            ["", "Tensor", "Signature name", "Type"],
+            ([role, s.name, s.alias or "", s.describe()] for role in roles for s in roles[role]),
+        )
+        display.line()
+    for key, reason in manifest.refused:
+        display.line(f"Signature {key} was not built: {reason}")
     features = " ".join(manifest.cpu_features)
     display.line(f"Built for: {manifest.target} on {manifest.architecture} {features}".rstrip())
 

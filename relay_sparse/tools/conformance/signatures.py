@@ -59,7 +59,7 @@ def _in_turn(
             except IndexError:  # LiteRT would use the bad index.
                 continue
             expected = runners[key](
-                **{x.alias: y for x, y in zip(ours.inputs, arrays, strict=True)}
+                **{str(x.alias): y for x, y in zip(ours.inputs, arrays, strict=True)}
             )
             for spec, found in zip(ours.outputs, actual, strict=True):
                 if spec.alias in expected:
