@@ -3,9 +3,10 @@ BIN := .venv/bin
 
 .PHONY: demo test test-gpu test-aarch64 lint models conformance fuzz bench gpu-bundle
 
-demo: .venv/.installed
+demo: .venv/.installed-check
 	$(BIN)/relay-sparse inspect models/demo.tflite
 	$(BIN)/relay-sparse run models/demo.tflite
+	$(BIN)/relay-sparse bench models/demo.tflite
 
 test: .venv/.installed-test
 	$(BIN)/python -m pytest -n 2 $(ARGS)

@@ -63,11 +63,12 @@ def _bias(rng: np.random.Generator, size: int) -> np.ndarray:
 
 
 def demo() -> bytes:
-    """A classifier of 16 (id, weight) features: SPARSE_TO_DENSE, a pruned layer, then ARG_MAX."""
+    """A classifier of 16 (id, weight) features: SPARSE_TO_DENSE, two pruned layers, ARG_MAX."""
     rng = np.random.default_rng(0)
-    vocabulary, hidden, classes = 1000, 128, 10
-    first, first_bias = pruned_weights(rng, [vocabulary, hidden], 0.9, 100), _bias(rng, hidden)
-    second, second_bias = pruned_weights(rng, [hidden, classes], 0), _bias(rng, classes)
+    vocabulary, hidden, classes = 1000, 384, 10
+    first, first_bias = pruned_weights(rng, [vocabulary, hidden], 0.97, 100), _bias(rng, hidden)
+    middle, middle_bias = pruned_weights(rng, [hidden, hidden], 0.97), _bias(rng, hidden)
+    last, last_bias = pruned_weights(rng, [hidden, classes], 0), _bias(rng, classes)
 
     def classify(ids: tf.Tensor, weights: tf.Tensor) -> dict[str, tf.Tensor]:
         features = tf.raw_ops.SparseToDense(
@@ -78,7 +79,7 @@ def demo() -> bytes:
             validate_indices=False,
         )
         embedding = tf.nn.relu(features[None] @ first + first_bias)
-        scores = tf.nn.softmax(embedding @ second + second_bias)
+        scores = tf.nn.softmax(tf.nn.relu(embedding @ middle + middle_bias) @ last + last_bias)
         return {"label": tf.argmax(scores, axis=1), "scores": scores}
 
     specs = [tf.TensorSpec([16], tf.int32, "ids"), tf.TensorSpec([16], tf.float32, "weights")]

@@ -14,6 +14,11 @@ FEATURE_MODELS = tuple(
         "string_lookup",
     )
 )
+# LiteRT's wheel cannot run these.
+FLEX_FEATURE_MODELS = tuple(
+    f"features_flex_{name}"
+    for name in ("lookup", "safe_lookup", "matmul", "multi_hot", "ragged_pad", "integer_lookup")
+)
 
 
 def _variants(stem: str, *suffixes: str) -> tuple[str, ...]:

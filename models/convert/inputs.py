@@ -9,10 +9,10 @@ from ai_edge_litert.interpreter import Interpreter
 VOCABULARY, FEATURES_PER_ROW, DENSE_FEATURES, WORDS = 20_000, 20, 13, 2_000
 
 
-def sparse_features(batch: int) -> dict[str, np.ndarray]:
+def sparse_features(batch: int, vocabulary: int = VOCABULARY) -> dict[str, np.ndarray]:
     """One batch of sparse features, in each of the forms that the `features_*` models take."""
     rng = np.random.default_rng(batch)
-    padded = np.sort([rng.choice(VOCABULARY, FEATURES_PER_ROW, False) for _ in range(batch)])
+    padded = np.sort([rng.choice(vocabulary, FEATURES_PER_ROW, False) for _ in range(batch)])
     rows, places = np.indices(padded.shape).reshape(2, -1)
     return {
         "padded": padded,
@@ -22,7 +22,7 @@ def sparse_features(batch: int) -> dict[str, np.ndarray]:
         "splits": np.arange(0, padded.size + 1, FEATURES_PER_ROW),
         "values": rng.random(padded.size, "float32"),
         "dense": rng.random((batch, DENSE_FEATURES), "float32"),
-        "dense_shape": np.array([batch, VOCABULARY]),
+        "dense_shape": np.array([batch, vocabulary]),
         "text": (padded % (WORDS * 5 // 4)).astype("S"),
     }
 

@@ -1,88 +1,23 @@
 """Sparse-feature and Keras models from TensorFlow's converter, with seeded random weights."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from ..generate import convert
-from .inputs import DENSE_FEATURES, VOCABULARY, WORDS, save_inputs, sparse_features
+from .embeddings import Embeddings, converted
+from .inputs import save_inputs, sparse_features
 
-_UNITS, _BATCH = 64, 32
+_BATCH = 32
 _DYNAMIC_RANGE = [tf.lite.Optimize.DEFAULT]
 
 
-class _Embeddings:
-    """Each method is a common way to embed sparse features, with `sparse_features` as arguments."""
-
-    def __init__(self) -> None:
-        rng = np.random.default_rng(0)
-        self.wide = rng.normal(0, 0.1, (VOCABULARY + DENSE_FEATURES, _UNITS)).astype("float32")
-        self.table = self.wide[:VOCABULARY]
-        self.head = rng.normal(0, 0.1, (_UNITS, 1)).astype("float32")
-        self.words = keras.layers.StringLookup(vocabulary=[str(n) for n in range(WORDS)])
-
-    @staticmethod
-    def _sparse(indices: tf.Tensor, values: tf.Tensor, like: tf.Tensor) -> tf.SparseTensor:
-        return tf.SparseTensor(indices, values, [tf.shape(like, tf.int64)[0], VOCABULARY])
-
-    def to_dense(self, indices: tf.Tensor, values: tf.Tensor, dense: tf.Tensor) -> tf.Tensor:
-        return tf.matmul(tf.sparse.to_dense(self._sparse(indices, values, dense)), self.table)
-
-    def concat(self, indices: tf.Tensor, values: tf.Tensor, dense: tf.Tensor) -> tf.Tensor:
-        scattered = tf.sparse.to_dense(self._sparse(indices, values, dense))
-        return tf.matmul(tf.concat([scattered, dense], axis=1), self.wide)
-
-    def shape_is_input(
-        self, indices: tf.Tensor, values: tf.Tensor, dense_shape: tf.Tensor
-    ) -> tf.Tensor:
-        return tf.matmul(
-            tf.sparse.to_dense(tf.SparseTensor(indices, values, dense_shape)), self.table
-        )
-
-    def one_hot_sum(self, padded: tf.Tensor) -> tf.Tensor:
-        return tf.matmul(tf.reduce_sum(tf.one_hot(padded, VOCABULARY), axis=1), self.table)
-
-    def segment_sum(self, ids: tf.Tensor, segments: tf.Tensor) -> tf.Tensor:
-        return tf.math.segment_sum(tf.gather(self.table, ids), segments)
-
-    def ragged_mean(self, ids: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-        rows = tf.RaggedTensor.from_row_splits(tf.gather(self.table, ids), splits, validate=False)
-        return tf.reduce_mean(rows, axis=1)
-
-    def weighted_lookup(
-        self, indices: tf.Tensor, ids: tf.Tensor, values: tf.Tensor, dense: tf.Tensor
-    ) -> tf.Tensor:
-        keys, weights = (self._sparse(indices, x, dense) for x in (ids, values))
-        return tf.nn.embedding_lookup_sparse(tf.constant(self.table), keys, weights, "mean")
-
-    def string_lookup(self, text: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(tf.gather(self.table, self.words(text)), axis=1)
-
-
 def features(folder: Path, names: Sequence[str]) -> None:
-    embeddings, arrays = _Embeddings(), sparse_features(_BATCH)
-
-    def spec(name: str) -> tf.TensorSpec:
-        example = tf.constant(arrays[name])
-        shape = example.shape if name == "dense_shape" else [None, *example.shape[1:]]
-        return tf.TensorSpec(shape, example.dtype, name)
-
-    def scorer(embed: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-        return lambda *inputs: tf.matmul(tf.nn.relu(embed(*inputs)), embeddings.head)
-
+    embeddings, arrays = Embeddings(), sparse_features(_BATCH)
     for name in names:
-        embed = getattr(embeddings, name.removeprefix("features_").removesuffix("_dyn8"))
-        content = convert(
-            scorer(embed),
-            [spec(argument) for argument in inspect.signature(embed).parameters],
-            resources=[embeddings.words.lookup_table] if "string" in name else [],
-            optimizations=_DYNAMIC_RANGE if name.endswith("_dyn8") else [],
-        )
-        _write(folder / f"{name}.tflite", content, arrays)
+        _write(folder / f"{name}.tflite", converted(embeddings, name), arrays)
 
 
 def keras_lstm(folder: Path, names: Sequence[str]) -> None:

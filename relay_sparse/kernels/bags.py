@@ -48,6 +48,7 @@ class Bags:
 
     def __init__(self, k: Kernel, attrs: Any, table: Array, ids: Array, *others: Array) -> None:
         self._k, self._divisor, self._rows, self._ids = k, attrs.divisor, table.shape[0], ids
+        self._skips_zeros = bool(attrs.skips_zeros)
         self._splits, self._weights = optional_operands(attrs, others)
         self.count = self._splits.size - 1 if self._splits else product(ids.shape[:-1])
 
@@ -75,6 +76,14 @@ class Bags:
             row = k.let(as_index(self._ids[entry]))
             with k.when(in_range(row, self._rows)):
                 yield row, k.let(self._weights[entry]) if self._weights else None
+
+    def weighed(self, value: Expr, weight: Expr | None) -> Expr:
+        """`value` is a scalar or a vector from the table."""
+        if weight is None:
+            return value
+        term = value * splat(weight, lanes_of(value))
+        zero = splat(tirx.const(0, element_dtype(value)), lanes_of(value))
+        return tirx.Select(value == zero, zero, term) if self._skips_zeros else term
 
     def divided(self, bag: Expr, total: Expr) -> Expr:
         if self._divisor == Divisor.NONE:
@@ -105,7 +114,7 @@ def bag(attrs: Any, shape: Sequence[Expr], dtype: str, *operands: te.Tensor) -> 
             total = k.cell(tirx.const(0, dtype))
             with bags.entries(number) as (row, weight):
                 value = table[row * units + unit].astype(dtype)
-                total.value += value if weight is None else value * weight
+                total.value += bags.weighed(value, weight)
             out[position] = bags.divided(number, total.value)
 
         bags.check()

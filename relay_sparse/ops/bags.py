@@ -42,6 +42,7 @@ class BagAttrs(tvm.ir.Attrs):
     has_splits: bool
     has_weights: bool
     divisor: str
+    skips_zeros: bool = False  # whether a zero in the table is never multiplied
 
 
 def _infer_bag(call: relax.Call) -> relax.TensorType:
@@ -73,13 +74,18 @@ BAG = Operator("bag", _infer_bag, _lower_bag)
 
 
 def bag(
-    table: Any, ids: Any, splits: Any = None, weights: Any = None, divisor: str = Divisor.NONE
+    table: Any,
+    ids: Any,
+    splits: Any = None,
+    weights: Any = None,
+    divisor: str = Divisor.NONE,
+    skips_zeros: bool = False,
 ) -> relax.Call:
     """For each bag, the sum of the rows of `table` that its ids name, each times its weight.
 
     The result has the weights' dtype, so an int8 table with int32 weights is summed exactly.
     """
-    attrs = BagAttrs(splits is not None, weights is not None, str(divisor))
+    attrs = BagAttrs(splits is not None, weights is not None, str(divisor), skips_zeros)
     operands = (as_tensor(x) for x in (table, ids, splits, weights) if x is not None)
     return BAG(*operands, attrs=attrs)
 

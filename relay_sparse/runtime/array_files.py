@@ -55,7 +55,7 @@ def match_inputs(given: Any, specs: Sequence[TensorSpec]) -> list[np.ndarray]:
             names, tuple(given) if type(given) in (list, tuple) else (given,), {}
         )
     return [
-        convert_safely(np.asarray(array, object if spec.dtype == STRING else None), spec.dtype, key)
+        convert_safely(np.asarray(array), spec.dtype, key)
         for array, spec, key in zip(arrays, specs, names.keys, strict=True)
     ]
 

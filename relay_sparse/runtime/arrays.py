@@ -85,7 +85,8 @@ def convert_safely(array: np.ndarray, dtype: str, key: str) -> np.ndarray:
     pixels for a float input or real numbers for a quantised one, are refused.
     """
     if dtype == strings.STRING:
-        return strings.decode(_checked_strings(array, TensorSpec(key, None, None, dtype), key))
+        rows = _checked_strings(array, TensorSpec(key, None, None, dtype), key)
+        return array if array.dtype.kind == "S" else strings.decode(rows)
     wanted = np.dtype(dtype)
     if array.dtype.name == dtype or (array.size == 0 and array.dtype.kind in "iuf"):
         return array.astype(wanted, copy=False)

@@ -14,6 +14,7 @@ import numpy as np
 STRING = "string"
 STORAGE = "uint8"
 END = b"\x01"
+_END_ARRAY = np.array(END)
 
 
 def encode(strings: Any) -> np.ndarray:
@@ -21,10 +22,11 @@ def encode(strings: Any) -> np.ndarray:
     if not isinstance(strings, np.ndarray):
         strings = np.array(strings, object)
     if strings.dtype.kind == "S":
-        ended = np.strings.add(strings.ravel(), END)
+        ended = np.add(strings.ravel(), _END_ARRAY)
     else:
-        ended = np.array([_as_bytes(each) + END for each in strings.ravel().tolist()], "S")
-    return ended.view(STORAGE).reshape(*strings.shape, ended.itemsize)
+        values = strings.ravel().tolist()
+        ended = np.array([(x if type(x) is bytes else _as_bytes(x)) + END for x in values], "S")
+    return np.ndarray((*strings.shape, ended.itemsize), np.uint8, ended)
 
 
 def decode(rows: np.ndarray) -> np.ndarray:

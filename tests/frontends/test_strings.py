@@ -72,6 +72,27 @@ def test_check_compares_strings_and_a_table_is_no_state():
     assert not case.compile().library.manifest.states
 
 
+@pytest.mark.parametrize("keys", [[], [b"a"]])
+def test_a_tiny_table(keys):
+    b = ModelBuilder()
+    table = b.op("HASHTABLE", out="resource")
+    b.op("HASHTABLE_IMPORT", table, np.array(keys, object), np.full(len(keys), 5), out=[])
+    found = b.op("HASHTABLE_FIND", table, b.input([2], "string"), np.array(-1), out="int64")
+    model = relay.compile(b.build(found), cache=False)
+    assert model(["a", ""])[0].tolist() == [5 if keys else -1, -1]
+
+
+def test_strings_grow_in_a_loop():
+    b = ModelBuilder()
+    test, step = b.subgraph(), b.subgraph()
+    size = test.op("SHAPE", test.input([None], "string"), out="int32")
+    test.output(test.op("LESS", size, [3], out="bool"))
+    step.output(step.op("CONCATENATION", step.input([None], "string"), [b"one more"], axis=0))
+    options = {"cond_subgraph_index": test.index, "body_subgraph_index": step.index}
+    model = relay.compile(b.build(b.op("WHILE", b.input([1], "string"), **options)), cache=False)
+    assert model(["a"])[0].tolist() == [b"a", b"one more", b"one more"]
+
+
 def test_what_cannot_be_done_is_refused():
     b = ModelBuilder()
     with pytest.raises(relay.UnsupportedOperatorError, match="string tensors"):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relay_sparse as relay
-from models.builder import ModelBuilder
+from models.builder import ModelBuilder, Sparse
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.tools.conformance import litert
 from relay_sparse.tools.inspection import layers
@@ -98,17 +98,27 @@ def _row_factors(b):
     return b.op("SLICE", b["extra"], [0, 0], [-1, 1])
 
 
+def _pruned(b):
+    weights = b.floats(UNITS, 2 * WIDTH + EXTRA)
+    weights = b.constant(weights * (abs(weights) > 1), Sparse())
+    return b.op("FULLY_CONNECTED", b.joined(), weights, b.floats(UNITS))
+
+
 SPELLINGS = {
     "to_dense": lambda b: b.product(b.dense(), fused_activation_function=1),
     "default": lambda b: b.product(b.op("DIV", b.dense(default=-2.0), 4.0)),
     "shape_is_input": lambda b: b.product(b.dense(shape=b["shape"])),
     "cast": lambda b: b.product(b.op("CAST", b.dense(b["counts"], 0), out="float32")),
+    "multi_hot": lambda b: b.product(
+        b.op("CAST", b.dense(b.constant(np.int8(1)), np.int8(0)), out="float32")
+    ),
     "column_factors": lambda b: b.product(b.op("MUL", b.floats(WIDTH), b.dense())),
     "row_factors": lambda b: b.product(b.op("MUL", b.dense(), _row_factors(b))),
     "reshape": lambda b: b.product(b.op("RESHAPE", b.dense(), [-1, 1, WIDTH])),
     "concat": lambda b: b.product(b.joined(), 2 * WIDTH + EXTRA),
     "8_bit": lambda b: b.product(b.dense(), is_8_bit=True, asymmetric_quantize_inputs=True),
     "8_bit_concat": lambda b: b.product(b.joined(), 2 * WIDTH + EXTRA, True),
+    "pruned": _pruned,
     "one_hot": lambda b: b.product(b.one_hot(b["strays"]), keep_num_dims=True),
     "one_hot_sum": lambda b: b.product(b.op("SUM", b.one_hot(b["strays"]), [1]), is_8_bit=True),
     "one_hot_max": lambda b: b.product(b.op("REDUCE_MAX", b.one_hot(b["padded"]), [1])),
@@ -192,6 +202,21 @@ def test_values_that_do_not_fit_the_indices_raise():
     (_, model, keys), arrays = built("to_dense"), request(0, 4, 30)
     with pytest.raises(IndexError, match="SPARSE_TO_DENSE"):
         model(*map((arrays | {"values": arrays["values"][1:]}).get, keys))
+
+
+def test_an_absent_weight_is_never_multiplied():
+    arrays = request(0, 4, 30)
+    arrays["values"][-1] = arrays["extra"][3, 0] = np.nan
+    _, model, keys = built("pruned")
+    is_spoilt = np.isnan(model(*map(arrays.get, keys))[0])
+    assert is_spoilt.any() and not is_spoilt.all(axis=1).any()
+
+
+def test_no_segments_at_all():
+    b = Features()
+    rows = b.rows(b.input([1], "int32"))
+    content = b.build(b.op("UNSORTED_SEGMENT_SUM", rows, b.input([1], "int32"), 0))
+    assert relay.compile(content, cache=False)([3], [-1])[0].shape == (0, UNITS)
 
 
 def test_a_masked_sum_and_a_count_of_ids():

@@ -2,19 +2,27 @@
 
 import functools
 import itertools
+import math
+from collections.abc import Callable
 
 import numpy as np
+import scipy.sparse
 from tvm import relax
 
 from ...ir.graph import Graph, Replacement, Var, dtype_name, extents_of
 from ...ir.origins import Origins
 from ...kernels import bags
 from ...kernels.scalars import Expr, is_float, product, static
-from ...ops import qnn, reduce
+from ...layers.layer import Weighted
+from ...layers.product import match_sparse_dense
+from ...ops import csr, qnn, reduce
 from ...ops.bags import bag, extents, fields
 from ...ops.quantized_layers import unpack
-from ...ops.registry import as_tensor
+from ...ops.registry import as_tensor, constant_array
 from .sources import Dense, Entries, Part, Sparse, Tracer, dense_entries, is_source
+
+# A table made from sparse weights may have this many elements, or this many for each stored one.
+_SMALL_TABLE, _MOST_GROWTH = 1 << 22, 32
 
 
 def plan(graph: Graph, origins: Origins) -> dict[Var, Replacement]:
@@ -90,30 +98,61 @@ def _product(
             return as_tensor(np.ascontiguousarray(known[start : start + width]))
         return builder.emit(relax.op.strided_slice(weights, [0], [start], [start + width]))
 
-    def replacement(builder: relax.BlockBuilder) -> relax.Expr:
-        terms: list[relax.Expr] = []
-        offsets: list[relax.Expr] = []
-        # Dense parts go first, so that adding them becomes a step of a bag's kernel.
-        by_kind = sorted(zip(parts, _starts(parts)), key=lambda x: isinstance(x[0], Sparse))  # noqa: B905
-        for part, start in by_kind:
-            table = block(builder, start, part.width)
-            if isinstance(part, Dense):
-                terms.append(relax.op.matmul(_matrix(builder, part, rows), table))
-                continue
-            splits, ids, factors = part.emit(builder)
-            if part.default:  # Every row gets the default's share, and each entry makes up for it.
-                default = as_tensor(part.default)
-                factors = builder.emit(relax.op.subtract(factors, default))
-                offsets.append(relax.op.multiply(builder.emit(reduce.sum(table, [0])), default))
-            terms.append(bag(table, ids, splits, factors))
-        if len(terms) == 1 and not offsets and var.ty.ndim == 2:
-            return terms[0]
-        terms = [builder.emit(term) for term in terms]
-        origins.moved[terms[-1]] = var
-        total = functools.reduce(lambda a, b: relax.op.add(b, a), terms + offsets)
-        return total if var.ty.ndim == 2 else relax.op.reshape(total, var.ty.shape)
+    return functools.partial(_add_parts, var, parts, rows, origins, block, False)
 
-    return replacement
+
+def _pruned_product(
+    graph: Graph, var: Var, parts: list[Part], rows: Expr, origins: Origins
+) -> Replacement | str:
+    """Weights stored sparse become a dense table, since a request reads few of its rows."""
+    layer = match_sparse_dense(graph, var)
+    if not isinstance(layer, Weighted):
+        return "its product's sparse weights are not constant float32"
+    if math.prod(layer.weights.shape) > max(_SMALL_TABLE, _MOST_GROWTH * layer.weights.nnz):
+        return "its product's sparse weights would take too much memory as a table"
+
+    def block(_builder: relax.BlockBuilder, start: int, width: int) -> relax.Expr:
+        return as_tensor(layer.weights[:, start : start + width].T.toarray(order="C"))
+
+    return functools.partial(_add_parts, var, parts, rows, origins, block, True)
+
+
+def _add_parts(
+    var: Var,
+    parts: list[Part],
+    rows: Expr,
+    origins: Origins,
+    block: Callable[[relax.BlockBuilder, int, int], relax.Expr],
+    is_pruned: bool,
+    builder: relax.BlockBuilder,
+) -> relax.Expr:
+    """The sum of each part's product with `block(builder, its first column, its width)`."""
+    terms: list[relax.Expr] = []
+    offsets: list[relax.Expr] = []
+    # Dense parts go first, so that adding them becomes a step of a bag's kernel.
+    placed = zip(parts, _starts(parts), strict=True)
+    for part, start in sorted(placed, key=lambda pair: isinstance(pair[0], Sparse)):
+        table = block(builder, start, part.width)
+        if isinstance(part, Dense):
+            matrix = _matrix(builder, part, rows)
+            if is_pruned:
+                stored = scipy.sparse.csr_array(np.asarray(constant_array(table)).T)
+                terms.append(csr.sparse_dense(matrix, stored))
+            else:
+                terms.append(relax.op.matmul(matrix, table))
+            continue
+        splits, ids, factors = part.emit(builder)
+        if part.default:  # Every row gets the default's share, and each entry makes up for it.
+            default = as_tensor(part.default)
+            factors = builder.emit(relax.op.subtract(factors, default))
+            offsets.append(relax.op.multiply(builder.emit(reduce.sum(table, [0])), default))
+        terms.append(bag(table, ids, splits, factors, skips_zeros=is_pruned))
+    if len(terms) == 1 and not offsets and var.ty.ndim == 2:
+        return terms[0]
+    terms = [builder.emit(term) for term in terms]
+    origins.moved[terms[-1]] = var
+    total = functools.reduce(lambda a, b: relax.op.add(b, a), terms + offsets)
+    return total if var.ty.ndim == 2 else relax.op.reshape(total, var.ty.shape)
 
 
 def _constant_matrix(graph: Graph, weights: relax.Expr) -> np.ndarray | None:
@@ -165,5 +204,9 @@ def _dynamic_product(
     return replacement
 
 
-_RULES = {"matmul": _product, "sparse.qnn_dynamic_dense": _dynamic_product}
+_RULES = {
+    "matmul": _product,
+    "sparse.sparse_dense": _pruned_product,
+    "sparse.qnn_dynamic_dense": _dynamic_product,
+}
 _SEEN_THROUGH = ("reshape", "expand_dims", "squeeze", "memory.view", "astype", "concat", "multiply")

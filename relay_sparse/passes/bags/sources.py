@@ -67,9 +67,15 @@ class Tracer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.refusals: dict[Var, str] = {}
+        self._traced: dict[tuple[Var, int], list[Part]] = {}
 
     def parts(self, var: Var, rows: Expr, width: int) -> list[Part]:
         """`var`, reshaped to [rows, width], as blocks of columns."""
+        if (var, width) not in self._traced:
+            self._traced[var, width] = self._trace(var, rows, width)
+        return self._traced[var, width]
+
+    def _trace(self, var: Var, rows: Expr, width: int) -> list[Part]:
         found: list[Part] | Part | str | None = None
         name = self._graph.op_name(var)
         if extents_of(var) is None and name != "sparse.sparse_to_dense":

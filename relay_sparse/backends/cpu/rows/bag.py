@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -22,7 +23,8 @@ from .calls import Body, refusal, row_major
 
 def lower(layer: Bag, site: Site) -> Lowering | str:
     write = functools.partial(_kernel, layer, site.machine)
-    return refusal(layer) or row_major(layer, "bag_rows", write, lambda _: layer.operands)
+    lowering = row_major(layer, "bag_rows", write, lambda _: layer.operands)
+    return refusal(layer) or replace(lowering, reason="a bag: it reads only the rows that ids name")
 
 
 def _vectors(units: int, most_lanes: int) -> list[tuple[int, int]]:
@@ -50,7 +52,7 @@ def _kernel(layer: Bag, machine: Machine, constants: Constants) -> Body:
                 for total, (offset, lanes) in zip(totals, vectors, strict=True):
                     value = table.load(row * units + first + offset, lanes)
                     value = value.astype(vector_dtype(out.dtype, lanes))
-                    total.value += value if weight is None else value * splat(weight, lanes)
+                    total.value += bags.weighed(value, weight)
             for total, (offset, lanes) in zip(totals, vectors, strict=True):
                 element = row_major_element(layer, tensors, bag, first + offset, lanes)
                 result = k.let(bags.divided(bag, total.value))
