@@ -48,7 +48,9 @@ def main(settings: Settings) -> None:
     ours = generate.load(str(path), _LAYERS, threads=settings.threads)
     models = {OURS: ours, LITERT: _LiteRTModel(path, settings.threads, ours)}
     prompt = np.load(path.with_suffix(".npz"))["in0"].ravel().tolist()
-    picked = [list(itertools.islice(generate.generate(m, prompt), _TOKENS)) for m in models.values()]
+    picked = [
+        list(itertools.islice(generate.generate(m, prompt), _TOKENS)) for m in models.values()
+    ]
     same = next((n for n, (a, b) in enumerate(zip(*picked, strict=True)) if a != b), _TOKENS)
     print(f"The first {same} of {_TOKENS} tokens are LiteRT's.")
     table, weights = Table("Step"), np.ones(path.stat().st_size // 8, "int64")

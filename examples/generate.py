@@ -1,7 +1,7 @@
 """Generate text with a language model that `litert-torch export_hf` wrote.
 
-    pip install tokenizers
-    python examples/generate.py model.tflite HuggingFaceTB/SmolLM2-135M-Instruct "Once upon a time"
+pip install tokenizers
+python examples/generate.py model.tflite HuggingFaceTB/SmolLM2-135M-Instruct "Once upon a time"
 """
 
 import argparse

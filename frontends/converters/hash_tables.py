@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from tvm import te, tirx
 
@@ -13,6 +15,7 @@ from relay_sparse.runtime.strings import STRING
 from .. import arrays, flex
 from ..graph import HashTable, Value
 from ..node import Handle, Input, Node
+from ..schema import TYPES
 from ..symbolic import maximum, require, support
 from ..table import register_operator
 from .strings import byte_at
@@ -20,9 +23,15 @@ from .strings import byte_at
 _CONTAINER = "hash tables"
 
 
+@dataclass(frozen=True)
+class _TypedHandle(Handle):
+    dtypes: tuple[str | None, ...]  # of the keys and of the values
+
+
 @register_operator("HASHTABLE")
 def hashtable(node: Node) -> Value:
-    return Handle(_CONTAINER, str(node.options["table_id"]), node.output.tensor.index)
+    dtypes = TYPES.get(node.options["key_dtype"]), TYPES.get(node.options["value_dtype"])
+    return _TypedHandle(_CONTAINER, str(node.options["table_id"]), node.output.tensor.index, dtypes)
 
 
 @register_operator("FlexHashTableV2")
@@ -44,7 +53,7 @@ def _filled(node: Node, handle: Input) -> HashTable:
     return node.graph.hash_tables[name]
 
 
-@register_operator("HASHTABLE_IMPORT", "FlexLookupTableImportV2", "FlexInitializeTableV2")
+@register_operator("HASHTABLE_IMPORT", "FlexLookupTableImportV2")
 def hashtable_import(node: Node, handle: Input, keys: Input, values: Input) -> list[Value]:
     """As in LiteRT only the first import counts, and of equal keys the first."""
     graph = node.graph
@@ -53,6 +62,9 @@ def hashtable_import(node: Node, handle: Input, keys: Input, values: Input) -> l
         keys.is_constant and values.is_constant and not graph.is_nested,
         "a hash table that is filled at run time",
     )
+    if isinstance(table_handle := handle.value, _TypedHandle):
+        declared = table_handle.dtypes
+        require(declared == (keys.dtype, values.dtype), f"the table is declared as {declared}")
     require(keys.shape == values.shape, "the keys and the values differ in shape")
     count = int(np.prod(keys.shape))
     flat_keys, flat_values = (

@@ -25,7 +25,7 @@ from ..table import Converter
 _UNCHANGED = {
     *("SHAPE", "RANK", "IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE"),
     *("HASHTABLE_IMPORT", "HASHTABLE_FIND"),
-    *("FlexLookupTableImportV2", "FlexInitializeTableV2", "FlexLookupTableFindV2"),
+    *("FlexLookupTableImportV2", "FlexLookupTableFindV2"),
 }
 # They only move elements about.
 _MOVING = {

@@ -3,11 +3,14 @@ import pytest
 import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tflite import TensorType
 
 import relay_sparse as relay
 from models.builder import ModelBuilder
 from relay_sparse import graph_executor
 from tests.conformance.scenarios import make
+
+STRING, INT64 = TensorType.STRING, TensorType.INT64
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +78,7 @@ def test_check_compares_strings_and_a_table_is_no_state():
 @pytest.mark.parametrize("keys", [[], [b"a"]])
 def test_a_tiny_table(keys):
     b = ModelBuilder()
-    table = b.op("HASHTABLE", out="resource")
+    table = b.op("HASHTABLE", out="resource", key_dtype=STRING, value_dtype=INT64)
     b.op("HASHTABLE_IMPORT", table, np.array(keys, object), np.full(len(keys), 5), out=[])
     found = b.op("HASHTABLE_FIND", table, b.input([2], "string"), np.array(-1), out="int64")
     model = relay.compile(b.build(found), cache=False)
