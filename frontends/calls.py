@@ -54,13 +54,24 @@ def define(
             return inner.new_symbol()
         return size if is_static(size) else symbols.setdefault(str(size), inner.new_symbol())
 
-    parameters = [
-        relax.Var(f"p{position}", relax.TensorType([extent(n) for n in shape], dtype))
-        for position, (dtype, shape) in enumerate(kinds)
-    ]
+    def declared(kind: Kind) -> relax.TensorType:
+        """TVM fails to drop an unused parameter whose type defines a symbol, so none does."""
+        dtype, shape = kind
+        is_fixed = all(size is not None and is_static(size) for size in shape)
+        return relax.TensorType(list(shape), dtype) if is_fixed else _loose(kind)
+
+    def typed(parameter: relax.Var, kind: Kind) -> relax.Var:
+        if parameter.ty.shape is not None:
+            return parameter
+        extents = [extent(size) for size in kind[1]]
+        builder.match_cast(builder.emit(relax.op.shape_of(parameter)), relax.ShapeType(extents))
+        return builder.match_cast(parameter, relax.TensorType(extents, kind[0]))
+
+    parameters = [relax.Var(f"p{position}", declared(kind)) for position, kind in enumerate(kinds)]
     with function_scope(builder, name):
         with builder.dataflow():
-            results = [inner.expr(value) for value in body(inner, parameters)]
+            operands = list(map(typed, parameters, kinds))
+            results = [inner.expr(value) for value in body(inner, operands)]
             output = builder.emit_output(relax.Tuple(results))
         return builder.emit_func_output(output, parameters)
 

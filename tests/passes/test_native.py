@@ -70,7 +70,7 @@ def emit(b, program, values, shape):
     return [values[i] for i in picks]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 69])
 def test_random_programs_of_loops_branches_and_updates(seed):
     """Even seeds keep two of the vectors as variables, and odd ones leave the size open."""
     random, is_open = np.random.default_rng(seed), seed % 2
