@@ -168,12 +168,9 @@ def resize_bilinear(node: Node, data: Input, size: Input) -> Value:
     shape, steps = _resized(node, data, size)
     aligned, half_pixel = node.options["align_corners"], node.options["half_pixel_centers"]
     require(not (aligned and half_pixel), "align_corners and half_pixel_centers are both set")
-    # When Relax aligns corners, it divides by zero for a single row and fails on an open size.
-    if (
-        data.dtype == "float32"
-        and is_static(*shape[1:3])
-        and (not aligned or (is_static(*data.shape[1:3]) and 1 not in shape[1:3]))
-    ):
+    # Relax's resize fails on an open size, and divides by zero when it aligns a single row.
+    is_plain = is_static(*shape[1:3], *data.shape[1:3]) and not (aligned and 1 in shape[1:3])
+    if data.dtype == "float32" and is_plain:
         mode = "align_corners" if aligned else "half_pixel" if half_pixel else "asymmetric"
         return relax.op.image.resize2d(
             data.expr, shape[1:3], layout="NHWC", coordinate_transformation_mode=mode

@@ -112,3 +112,11 @@ def test_an_open_image_is_resized(opcode):
         for is_set in (False, True):
             c.check(opcode, x, [11, 4], **{mode: is_set})
     c.assert_matches()
+
+
+def test_an_open_image_is_resized_to_a_size_of_any_ratio():
+    c = Case()
+    x = c.data([1, 14, 1, 33], open_axes=[0, 1, 2])
+    for size in ([28, 2], [2, 28], [16, 16]):
+        c.check("RESIZE_BILINEAR", x, size)
+    c.assert_matches()

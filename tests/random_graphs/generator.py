@@ -110,7 +110,22 @@ def attention(g, x):
     return layers.matmul(g, layers.softmax(g, scores), x, adj_y=False)
 
 
+def silu(g, x):
+    return layers.binary(g, x, layers.activation(g, x, "LOGISTIC"), "MUL")
+
+
+def channels_first(g, x):
+    """Steps between two transposes, as in a model from PyTorch."""
+    if g.open_axes:
+        return silu(g, x)
+    turned = transformers.transposed(g, layers.conv(g, x), 0, 3, 1, 2)
+    y = layers.activation(g, turned, g.pick("RELU", "LEAKY_RELU", "TANH"))
+    y = layers.binary(g, y, turned, "ADD") if g.chance(0.5) else y
+    return layers.conv(g, transformers.transposed(g, y, 0, 2, 3, 1))
+
+
 IMAGE_STEPS = (
+    *(conv_then(silu), channels_first),
     *[layers.conv] * 5,
     *[three_by_three] * 3,
     *[decoder] * 2,

@@ -38,8 +38,9 @@ def norm(g, x):
     return layers.binary(g, y, g.constant((x.channels,)))
 
 
-def _transposed(g, x, *order):
-    return g.op("TRANSPOSE", x, list(order), reach=x.reach.transpose(0, *(n + 1 for n in order)))
+def transposed(g, x, *order):
+    reach = x.reach.transpose(0, *(n + 1 for n in order))
+    return g.op("TRANSPOSE", x, list(order), reach=reach, like=x)
 
 
 def _product(g, x, y):
@@ -54,7 +55,7 @@ def attention(g, x):
         return norm(g, x)
     count, heads, depth = x.shape[1], g.pick(1, 2, 3), g.pick(3, 8, 16, 20, 32)
     queries, keys, values = (
-        _transposed(
+        transposed(
             g, layers.reshape(g, layers.dense(g, x, heads * depth), count, heads, depth), *order
         )
         for order in ((0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3))
@@ -63,5 +64,5 @@ def attention(g, x):
     visible = g.pick(None, np.tri(count), np.arange(count) <= g.rng.integers(count))
     if visible is not None:
         scores = _combined(g, "ADD", scores, _constant(g, np.where(visible, 0, -1e30)))
-    mixed = _transposed(g, _product(g, layers.softmax(g, scores), values), 0, 2, 1, 3)
+    mixed = transposed(g, _product(g, layers.softmax(g, scores), values), 0, 2, 1, 3)
     return layers.reshape(g, mixed, count, heads * depth)
