@@ -35,10 +35,19 @@ class NativeExecutor(Executor):
     def reset_state(self) -> None:
         self._instance.reset()
 
+    def run(self) -> list[Tensor]:
+        outputs = self._outputs
+        if not outputs or self._mirrors or len(self._steady) < len(outputs):
+            return super().run()
+        # The last run left every output where this one will. That matters to a small operator.
+        with self.lock:
+            self._outputs = None
+            self._call.run()
+            self._outputs = outputs
+        return outputs
+
     def _compute(self) -> list[Tensor]:
         self._call.run()
-        if self._steady and len(self._steady) == len(self._in_place):
-            return list(self._steady.values())
         results = []
         for position, view in enumerate(self._call.outputs()):
             if self._in_place[position] and position not in self._steady:
