@@ -110,6 +110,13 @@ def attention(g, x):
     return layers.matmul(g, layers.softmax(g, scores), x, adj_y=False)
 
 
+def whole_window(g, x):
+    """As in a streaming model, which keeps just the frames that one output needs."""
+    if len(g.open_axes) > 1 or math.prod(x.shape[1:3]) > 100:
+        return layers.depthwise(g, x)
+    return layers.depthwise(g, layers.pointwise(g, x, g.pick(16, 33)), is_whole=True)
+
+
 def silu(g, x):
     return layers.binary(g, x, layers.activation(g, x, "LOGISTIC"), "MUL")
 
@@ -125,7 +132,7 @@ def channels_first(g, x):
 
 
 IMAGE_STEPS = (
-    *(conv_then(silu), channels_first),
+    *(conv_then(silu), whole_window, channels_first),
     *[layers.conv] * 5,
     *[three_by_three] * 3,
     *[decoder] * 2,

@@ -9,7 +9,18 @@ from ...layers.resample import DepthToSpace, GlobalMean, Resize
 from ...layers.window import Depthwise, MaxPool
 from ..rules import PORTABLE, Rule
 from .planar import convolution, resample, window, winograd
-from .rows import attention, bag, batched, depthwise, norm, one_row, product, resize, strips
+from .rows import (
+    attention,
+    bag,
+    batched,
+    depthwise,
+    norm,
+    one_pixel,
+    one_row,
+    product,
+    resize,
+    strips,
+)
 from .rows import window as row_window
 
 RULES = (
@@ -23,6 +34,7 @@ RULES = (
     Rule("attention", Attention, attention.lower),
     Rule("norm", Norm, norm.lower),
     Rule("bag_rows", Bag, bag.lower),
+    Rule("one_pixel_depthwise", Depthwise, one_pixel.lower),
     Rule("window_planes", Depthwise | MaxPool, window.lower),
     Rule("window_rows", Depthwise | MaxPool, row_window.lower),
     Rule("dynamic_depthwise_rows", Depthwise, depthwise.lower),
