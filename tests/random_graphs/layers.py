@@ -62,8 +62,9 @@ def pointwise(g, x, channels=None):
     return conv(g, x, channels, (1, 1), keeps_size=True)
 
 
-def depthwise(g, x, keeps_size=False):
-    size, *window = _geometry(g, x, keeps_size)
+def depthwise(g, x, keeps_size=False, is_whole=False):
+    whole = x.shape[1:3], (1, 1), (1, 1), VALID
+    size, *window = whole if is_whole else _geometry(g, x, keeps_size)
     multiplier = 1 if keeps_size or x.channels > 16 else g.pick(1, 1, 1, 2, 3)
     shape = (1, *size, x.channels * multiplier)
     weights, bias, kept, note = g.weights(x, shape, axis=3, may_prune=g.chance(0.2))

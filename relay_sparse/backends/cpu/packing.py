@@ -6,10 +6,16 @@ import numpy as np
 from tvm import relax, tirx
 
 from ...kernels.builder import Array, Kernel
-from ...kernels.scalars import Expr, round_up, vector_dtype
+from ...kernels.scalars import Expr, floor_power_of_two, round_up, vector_dtype
 from .calls import call_kernel
 
 LINE_WORDS = 16  # in a cache line
+
+
+def coarse(size: int) -> int:
+    """`size` rounded up by at most an eighth. Layers that differ only in where their zeros are
+    then get the same code, which is compiled once."""
+    return round_up(size, floor_power_of_two(size // 8))
 
 
 class Packed:
@@ -21,11 +27,12 @@ class Packed:
         self._parts: list[np.ndarray] = []
         self.size = 0
 
-    def add(self, values: np.ndarray) -> "Table":
+    def add(self, values: np.ndarray, is_ragged: bool = False) -> "Table":
+        """The length of a ragged table follows from the values, as a sparse matrix's does."""
         dtype = "float32" if values.dtype.kind == "f" else "int32"
         words = np.ascontiguousarray(values, dtype).reshape(-1).view(np.int32)
         table = Table(self, self.size, dtype)
-        padded = round_up(max(words.size, 1), LINE_WORDS)
+        padded = round_up(max(coarse(words.size) if is_ragged else words.size, 1), LINE_WORDS)
         self._parts += [words, np.zeros(padded - words.size, np.int32)]
         self.size += padded
         return table

@@ -17,6 +17,13 @@ from .translate import Entry, Shared
 
 _ARCHITECTURES = ("x86_64", "aarch64", "riscv64")  # 64-bit and little-endian.
 _TIR_PIPELINE = "relay_sparse.native"
+# Our kernels size their own scratch memory, and LLVM moves their conditions and rewrites their
+# indices. These passes would only take a third of a build.
+_IDLE_PASSES = (
+    "s_tir.CompactBufferAllocation",
+    "s_tir.HoistIfThenElse",
+    "s_tir.RenormalizeSplitPattern",
+)
 
 
 class NativeEntries:
@@ -54,7 +61,11 @@ class NativeEntries:
         lower, finish_host, finish_device = tirx.get_tir_pipeline("default")
 
         def lower_and_add(kernels_only: tvm.IRModule) -> tvm.IRModule:
-            lowered, added = dict(lower(kernels_only).functions.items()), self._functions.defined
+            with _without_idle_passes():
+                lowered, added = (
+                    dict(lower(kernels_only).functions.items()),
+                    self._functions.defined,
+                )
             for name, function in lowered.items():
                 if kernel := kernels.get(name.name_hint):
                     lowered[name], added[kernel.name] = direct_calls.split(
@@ -75,3 +86,11 @@ class NativeEntries:
             return relax.build(mod, self._target, relax_pipeline=None, tir_pipeline=_TIR_PIPELINE)
         finally:
             tirx.register_tir_pipeline(_TIR_PIPELINE, None)
+
+
+def _without_idle_passes() -> tvm.transform.PassContext:
+    context = tvm.transform.PassContext.current()
+    disabled = [*context.disabled_pass, *_IDLE_PASSES]
+    return tvm.transform.PassContext(
+        context.opt_level, list(context.required_pass), disabled, config=dict(context.config)
+    )

@@ -19,12 +19,10 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
 _TANH_SERIES = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
-_ERF_SERIES = [
-    2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)
-]
-# Abramowitz and Stegun's formula 7.1.26 for erfc; its absolute error is below 1.5e-7.
-_ERFC_SCALE = 0.3275911
-_ERFC_SERIES = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+# erf(x) / x as a ratio of polynomials in x * x, fitted for the least relative error up to x = 4.
+# In float32 it is within 5e-7.
+_ERF_ABOVE = [1.12837914, 0.193546003, 0.0531018766, 0.00388338699, 2.84567327e-4, 1.98678065e-6]
+_ERF_BELOW = [1.0, 0.504858235, 0.115350395, 0.0152073356, 0.0011855825, 3.74202329e-5]
 
 
 def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
@@ -81,31 +79,25 @@ def _sigmoid(x: Expr) -> Expr:
     return _like(x, 1) / (_like(x, 1) + _exp(x * _like(x, -1)))
 
 
-def _odd(x: Expr, limit: float, series: Sequence[float], far: Callable[[Expr], Expr]) -> Expr:
-    """An odd function: a power series within `limit` of zero, and `far(|x|)` beyond."""
+def _tanh(x: Expr) -> Expr:
+    """A power series near zero, where the form with `exp` would cancel."""
 
     def pick(x: Expr) -> Expr:
-        size = tirx.abs(x)
-        outer = _let(far(size), lambda y: tirx.Select(x < _like(x, 0), y * _like(x, -1), y))
-        return tirx.Select(size < _like(x, limit), x * _polynomial(x * x, series), outer)
+        size, one, two = tirx.abs(x), _like(x, 1), _like(x, 2)
+        far = one - two / (_exp(size * two) + one)
+        signed = _let(far, lambda y: tirx.Select(x < _like(x, 0), y * _like(x, -1), y))
+        return tirx.Select(size < _like(x, 0.4), x * _polynomial(x * x, _TANH_SERIES), signed)
 
     return _let(x, pick)
 
 
-def _tanh(x: Expr) -> Expr:
-    one, two = _like(x, 1), _like(x, 2)
-    return _odd(x, 0.4, _TANH_SERIES, lambda size: one - two / (_exp(size * two) + one))
-
-
 def _erf(x: Expr) -> Expr:
-    def far(size: Expr) -> Expr:
-        one = _like(x, 1)
-        series = _let(
-            one / (one + size * _like(x, _ERFC_SCALE)), lambda t: _polynomial(t, _ERFC_SERIES)
-        )
-        return one - series * _exp(size * size * _like(x, -1))
+    def ratio(x: Expr, square: Expr) -> Expr:
+        near = x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+        value = tirx.Select(square < _like(x, 16), near, x)
+        return tirx.Min(_like(x, 1), tirx.Max(_like(x, -1), value))
 
-    return _odd(x, 0.5, _ERF_SERIES, far)
+    return _let(x, lambda x: _let(x * x, lambda square: ratio(x, square)))
 
 
 def _intrinsic(name: str, expansion: Callable[[Expr], Expr]) -> str:

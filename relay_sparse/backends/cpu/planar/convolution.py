@@ -56,6 +56,10 @@ def dense_refusal(layer: Convolution, site: Site) -> str | None:
         return None
     if layer.quantized and layer.quantized.weight_bits < 8:
         return "only the row-major kernel keeps narrow weights packed"
+    panel = site.machine.row_tiles[1][1] * site.machine.lanes
+    is_wide = layer.input.channels >= panel and layer.output.channels % panel == 0
+    if layer.quantized and is_wide and not layer.window.is_pointwise:
+        return "with so many 8-bit channels, unfolding its windows would not pay"
     if rows_are_fuller(layer, site.machine):
         return "it has too few pixels to fill vectors"
     feeds_window = any(

@@ -61,9 +61,8 @@ class SparsePointwise(Pointwise):
             for rows in tiles
         ]
         self.starts = constants.weights.add(np.cumsum([0, *(part.size for part in parts)]))
-        self.stream = constants.weights.add(
-            np.concatenate([*parts, np.full(1, -1, np.int32)], axis=None)
-        )
+        stream = np.concatenate([*parts, np.full(1, -1, np.int32)], axis=None)
+        self.stream = constants.weights.add(stream, is_ragged=True)
 
     def _cheapest(self, matrix: scipy.sparse.csr_array) -> tuple[int, int]:
         """(vectors in a strip, blocks)"""

@@ -37,7 +37,7 @@ def lower(layer: BatchedProduct, site: Site) -> Lowering | str:
 
 def _multiply(k: Kernel, floats: Arithmetic, a: Array, b: Array, out: Array) -> None:
     *batch, rows, columns = out.shape
-    depth, tiling = a.shape[-1], Tiling.plan(rows, columns, floats)
+    depth, tiling = a.shape[-1], Tiling.plan(rows, columns, a.shape[-1], floats)
     lanes, tasks = tiling.lanes, [*batch, tiling.runs(rows), tiling.panels]
 
     def matrix_start(array: Array, coordinates: Sequence[Expr]) -> Expr:

@@ -4,9 +4,11 @@ Windows are read in place from the padded image, so nothing is unfolded.
 """
 
 import functools
+import math
 from collections.abc import Mapping
 
 import numpy as np
+from tvm import tirx
 
 from ....ir.graph import Var
 from ....kernels.builder import Array, Kernel
@@ -46,11 +48,14 @@ def lower(layer: Convolution, site: Site) -> Lowering | str:
 class _Product:
     def __init__(self, layer: Convolution, arithmetic: Arithmetic, constants: Constants) -> None:
         self.layer, self.arithmetic, self.windows = layer, arithmetic, Windows(layer, arithmetic)
-        image = layer.output
-        self.tiling = Tiling.plan(product([image.batch, image.pixels]), image.channels, arithmetic)
+        image, depth = layer.output, self.windows.length * math.prod(self.windows.runs)
+        self.tiling = Tiling.plan(
+            product([image.batch, image.pixels]), image.channels, depth, arithmetic
+        )
         self.blocks = layer.dynamic.blocks if layer.dynamic else 1
         self.block = self.windows.length // self.blocks  # in words
         self.weights = Weights(layer, arithmetic, self.tiling, constants, self.block)
+        self.is_streamed = 4 * self.weights.size > arithmetic.machine.l1_bytes
         self.results = Results(layer, arithmetic, constants)
         if layer.dynamic and self.blocks > 1:
             lefts = np.array([*map(self.tiling.column, range(self.tiling.all_vectors))])
@@ -88,6 +93,15 @@ class _Product:
         windows, weights, lanes = self.windows, self.weights, self.tiling.lanes
         starts = [k.let(windows.start(top + r)) for r in range(len(totals))]
 
+        # While a panel's first tiles run, they fetch a vector of the next panel each.
+        turn, vectors = top // self.tiling.rows % self.tiling.run_tiles, self.tiling.vectors
+        ahead = k.let(first + tirx.if_then_else(turn < vectors, vectors + turn, 0))
+
+        def load(word: Expr, v: int, field: int) -> Expr:
+            if v == field == 0 and self.tiling.run_tiles > 1 and self.is_streamed:
+                weights.prefetch(ahead, word)
+            return weights.load(first + v, word, field)
+
         def add_words(sums: Totals, offset: Expr, done: Expr) -> None:
             """One block, which starts at `offset` in a window and `done` words into the depth."""
             share = weights.group // weights.fields
@@ -102,7 +116,7 @@ class _Product:
                         lambda r, d, field=field: self.arithmetic.word(  # type: ignore[misc]
                             source, starts[r] + at + field * share + d
                         ),
-                        lambda d, v, field=field: weights.load(first + v, stored + d, field),  # type: ignore[misc]
+                        lambda d, v, field=field: load(stored + d, v, field),  # type: ignore[misc]
                         lambda total, vector, word: self.arithmetic.mac(total, word, vector),
                     )
 

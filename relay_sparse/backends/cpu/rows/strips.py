@@ -31,7 +31,7 @@ from ....kernels.scalars import (
 from ....layers.product import Convolution
 from ...rules import Lowering
 from ..arithmetic import Arithmetic, arithmetic_of
-from ..packing import Constants
+from ..packing import Constants, coarse
 from ..site import Site
 from ..sparsity import strips_win
 from ..tiles import each_share, each_vector, transposed
@@ -111,10 +111,12 @@ class _Strips:
         members, steps, offsets, values = map(np.concatenate, zip(*parts, strict=True))
         self.members = constants.weights.add(members)
         self.starts = constants.weights.add(np.cumsum([0, *steps]))
-        self.values = constants.weights.add(self.arithmetic.words(values))
-        self.offsets = np.append(offsets, 0).astype(np.uint16)
+        self.values = constants.weights.add(self.arithmetic.words(values), is_ragged=True)
+        self.offsets = np.resize(offsets.astype(np.uint16), coarse(offsets.size + 1))
         self.results = Results(self.layer, self.arithmetic, constants)
-        self.work = int(values.size * self.arithmetic.machine.costs.row_product) + self.depth
+        self.work = (
+            int(coarse(values.size) * self.arithmetic.machine.costs.row_product) + self.depth
+        )
         return self
 
     def _part(self, matrix: scipy.sparse.csr_array, start: int) -> tuple[np.ndarray, ...]:

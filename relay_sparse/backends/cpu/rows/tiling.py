@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ....kernels.builder import Cell, Kernel
-from ....kernels.scalars import Expr, ceil_div, floor_power_of_two, smaller, static
+from ....kernels.scalars import Expr, ceil_div, estimate, floor_power_of_two, smaller, static
 from ..arithmetic import Arithmetic
 
 MIN_COLUMNS = 4  # with fewer, dot products along the rows are faster
 FEW_COLUMNS = "it has too few columns to fill a vector"
 _MAX_VECTORS = 8
-_TILES_PER_RUN = 16  # these rows stay in cache while every panel passes over them
+_LEAST_RUN_TILES = 16
 
 Totals = Sequence[Sequence[Cell]]  # by row and vector
 
@@ -23,15 +23,22 @@ class Tiling:
     vectors: int
     lanes: int
     columns: int
+    run_tiles: int  # A run of rows stays in the L2 cache while every panel passes over it.
 
     @staticmethod
-    def plan(rows: Expr, columns: int, arithmetic: Arithmetic) -> "Tiling":
+    def plan(rows: Expr, columns: int, depth: Expr, arithmetic: Arithmetic) -> "Tiling":
         lanes = min(arithmetic.machine.lanes, floor_power_of_two(columns))
         tall, wide = arithmetic.machine.row_tiles[arithmetic.pack]
         height = ceil_div(rows, ceil_div(rows, tall)) if static(rows) else tall
         needed = ceil_div(columns, lanes)
         panels = ceil_div(needed, min(_MAX_VECTORS, max(wide, tall * wide // (height + 1))))
-        return Tiling(height, ceil_div(needed, panels), lanes, columns)
+        machine = arithmetic.machine
+        fitting = machine.l2_bytes // 2 // (4 * height * max(estimate(depth), 1))
+        # Threads share runs and panels, so few panels call for many runs.
+        most = max(_LEAST_RUN_TILES, fitting * (panels % machine.threads == 0))
+        tiles = ceil_div(estimate(rows), height)
+        run_tiles = ceil_div(tiles, ceil_div(tiles, most)) if static(rows) else most
+        return Tiling(height, ceil_div(needed, panels), lanes, columns, run_tiles)
 
     @property
     def all_vectors(self) -> int:
@@ -49,7 +56,7 @@ class Tiling:
         return smaller(start, self.columns - self.lanes) if self.columns % self.lanes else start
 
     def runs(self, rows: Expr) -> Expr:
-        return ceil_div(rows, self.rows * _TILES_PER_RUN)
+        return ceil_div(rows, self.rows * self.run_tiles)
 
     def each_tile(
         self,
@@ -70,8 +77,8 @@ class Tiling:
                     store(top + r, v, cell.value)
 
         def tall_tiles() -> None:
-            stop = smaller((run + 1) * _TILES_PER_RUN, ceil_div(rows, self.rows))
-            with k.loop(run * _TILES_PER_RUN, stop) as number:
+            stop = smaller((run + 1) * self.run_tiles, ceil_div(rows, self.rows))
+            with k.loop(run * self.run_tiles, stop) as number:
                 tile(k.let(smaller(number * self.rows, rows - self.rows)), self.rows)
 
         def single_rows() -> None:

@@ -61,6 +61,9 @@ class Weights:
             joined |= fields[:, :, field] << (self._part_bits - self._bits * (field + 1))
         return joined.reshape(len(words), -1).view(np.int32)
 
+    def prefetch(self, vector: Expr, stored_word: Expr) -> None:
+        self._table.prefetch((vector * self._pitch + stored_word) * self._lanes)
+
     def load(self, vector: Expr, stored_word: Expr, field: int) -> Expr:
         """A word for each column; each weight in it is 2 ** `excess_bits` times too large."""
         lanes, words = self._lanes, vector_dtype("int32", self._lanes)
