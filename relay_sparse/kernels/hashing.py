@@ -10,7 +10,7 @@ import numpy as np
 from tvm import te, tirx
 
 from .builder import Array, Kernel, extern
-from .scalars import INDEX, Expr, as_index, larger, next_power_of_two
+from .scalars import INDEX, Expr, as_index, next_power_of_two, smaller
 
 _BITS = 31
 _MASK = (1 << _BITS) - 1
@@ -26,14 +26,16 @@ def _integer_hash(key: Any) -> Any:
     return _mixed(_mixed(key >> _BITS & _MASK, 0), key & _MASK)
 
 
+def _column_weight(column: Any) -> Any:
+    """A string hashes as a weighted sum: no byte waits for the last, and padding adds nothing."""
+    return _mixed((column + 1) * _GOLDEN_RATIO & _MASK, 0)
+
+
 def build(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The order in which to store `keys`, and the buckets' starts. Equal keys keep their order."""
-    if keys.ndim == 1:
-        hashes = _integer_hash(keys.astype(INDEX))
-    else:
-        hashes = np.zeros(len(keys), INDEX)
-        for column in keys.T[::-1]:  # From the end, so that padding has no effect.
-            hashes = _mixed(hashes, column)
+    if keys.ndim == 2:
+        keys = np.einsum("kc,c->k", keys, _column_weight(np.arange(keys.shape[1], dtype=INDEX)))
+    hashes = _integer_hash(keys.astype(INDEX))
     count = next_power_of_two(len(keys))
     buckets = hashes * count >> _BITS
     starts = np.concatenate([[0], np.bincount(buckets, minlength=count).cumsum()])
@@ -41,23 +43,24 @@ def build(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def same_string(k: Kernel, a: Array, row_a: Expr, b: Array, row_b: Expr) -> Expr:
-    def byte(rows: Array, row: Expr, column: Expr) -> Expr:
-        width = rows.shape[-1]
-        return tirx.if_then_else(column < width, rows[row * width + column], tirx.const(0, "uint8"))
-
+    """Equal in the columns that both have, and only padding in the rest."""
+    shared = k.let(smaller(a.shape[-1], b.shape[-1]))
     difference = k.cell(tirx.const(0, "uint8"))
-    with k.loop(larger(a.shape[-1], b.shape[-1])) as column:
-        difference.value |= byte(a, row_a, column) ^ byte(b, row_b, column)
+    with k.loop(shared) as column:
+        difference.value |= a[row_a * a.shape[-1] + column] ^ b[row_b * b.shape[-1] + column]
+    for rows, row in ((a, row_a), (b, row_b)):
+        with k.loop(rows.shape[-1] - shared) as column:
+            difference.value |= rows[row * rows.shape[-1] + shared + column]
     return tirx.EQ(difference.value, tirx.const(0, "uint8"))
 
 
 def _hash(k: Kernel, queries: Array, query: Expr, is_string: bool) -> Expr:
     if not is_string:
         return _integer_hash(k.let(as_index(queries[query])))
-    state, width = k.cell(0), queries.shape[-1]
-    with k.loop(width) as back:
-        state.value = _mixed(state.value, as_index(queries[(query + 1) * width - 1 - back]))
-    return state.value
+    total, width = k.cell(0), queries.shape[-1]
+    with k.loop(width) as column:
+        total.value += as_index(queries[query * width + column]) * _column_weight(as_index(column))
+    return _integer_hash(total.value)
 
 
 def find(queries: te.Tensor, keys: te.Tensor, starts: te.Tensor) -> te.Tensor:

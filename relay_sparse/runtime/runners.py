@@ -67,6 +67,22 @@ class _Input:
         return True
 
 
+class _StringInput(_Input):
+    """Encodes a bytes array like the last one straight into the buffer."""
+
+    _layout: Any = None
+
+    def set(self, value: Any) -> None:
+        layout = (value.dtype, value.shape) if type(value) is np.ndarray else None
+        if layout and layout == self._layout:
+            self._encode(value)
+            return
+        self._layout = None
+        super().set(value)
+        if layout and value.dtype.kind == "S":
+            self._encode, self._layout = strings.encoder_into(self.view), layout
+
+
 class NativeRunner:
     def __init__(self, instance: Instance, manifest: Manifest, threads: int) -> None:
         self.lock = instance.lock
@@ -74,7 +90,7 @@ class NativeRunner:
         self._call, self._threads = Call(instance, manifest, threads), threads
         slots = manifest.inputs + manifest.weights
         self._inputs = [
-            _Input(spec, key, functools.partial(self._call.point_input, slot))
+            (_StringInput if spec.dtype == strings.STRING else _Input)(spec, key, functools.partial(self._call.point_input, slot))
             for slot, (spec, key) in enumerate(zip(slots, Names(slots, "input").keys, strict=True))
         ]
         self._names = Names(manifest.outputs, "output")

@@ -7,6 +7,7 @@ Each row along that axis holds a string's bytes, then END, then zeros:
 So the axis may have any length that fits, and strings may contain or end in zero bytes.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,12 @@ def encode(strings: Any) -> np.ndarray:
         values = strings.ravel().tolist()
         ended = np.array([(x if type(x) is bytes else _as_bytes(x)) + END for x in values], "S")
     return np.ndarray((*strings.shape, ended.itemsize), np.uint8, ended)
+
+
+def encoder_into(rows: np.ndarray) -> Callable[[np.ndarray], Any]:
+    """Overwrites `rows` from a bytes array with the dtype and shape of the one they encode."""
+    ended = rows.view(f"S{rows.shape[-1]}")[..., 0]
+    return lambda strings: np.add(strings, _END_ARRAY, ended)
 
 
 def decode(rows: np.ndarray) -> np.ndarray:

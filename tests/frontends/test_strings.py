@@ -116,3 +116,12 @@ def test_a_damaged_string_buffer_is_refused(word, value):
     buffer.data.view("int32")[word] = value
     with pytest.raises(relay.InvalidModelError, match="strings"):
         relay.frontend.from_tflite(b.build(b.op("GATHER", words, b.input([1], "int32"))))
+
+
+def test_bytes_arrays_of_one_layout_are_each_encoded(model):
+    for words in ([b"abc", b"abc"], [b"a", b""], [b"", b"b\0c"], [b"one", b"two", b"one"]):
+        for _ in range(2):
+            assert model(np.array(words, "S3"))[0].tolist()[2:] == words[::-1]
+        assert model(["text", "between"])[1].tolist() == [True, False]
+        assert model(np.array(words[::-1], "S3"))[0].tolist()[2:] == words
+        assert model(np.array(words, "S3"))[0].tolist()[2:] == words[::-1]
