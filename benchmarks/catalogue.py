@@ -8,7 +8,7 @@ import numpy as np
 
 from models.convert.catalogue import FEATURE_MODELS
 from models.convert.inputs import sparse_features
-from relay_sparse.frontends.model import Signature
+from relay_sparse.frontends.model import SignatureDef
 from relay_sparse.runtime.array_files import match_inputs
 from relay_sparse.tools.conformance import samples
 
@@ -75,7 +75,7 @@ class Case:
         """Whether it is built with open dimensions, and not for its inputs' shapes."""
         return self.name in FEATURE_MODELS
 
-    def inputs(self, signature: Signature) -> dict[str, list[np.ndarray]]:
+    def inputs(self, signature: SignatureDef) -> dict[str, list[np.ndarray]]:
         """By the label of each row: from NAME.KEY.npz or NAME.npz, or else random."""
         assert self.path
         specs = samples.input_specs(signature)

@@ -10,7 +10,7 @@ import tvm
 
 import relay_sparse as relay
 from relay_sparse.driver.compile import BuildOptions
-from relay_sparse.frontends.model import Signature
+from relay_sparse.frontends.model import SignatureDef
 from relay_sparse.frontends.reader import read_model
 from relay_sparse.runtime.model import CompiledModel
 from relay_sparse.tools.bench import disagreement
@@ -57,7 +57,7 @@ def against_litert(times: dict[str, float]) -> dict[str, object]:
 
 
 def openvino(
-    path: Path, signature: Signature, inputs: Sequence[np.ndarray], threads: int
+    path: Path, signature: SignatureDef, inputs: Sequence[np.ndarray], threads: int
 ) -> Callable[..., list[np.ndarray]] | None:
     """With inputs and outputs in the subgraph's order. None if OpenVINO cannot run the model."""
     # Importing OpenVINO's converter, which nothing here needs, would send usage statistics.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tvm import relax
 
 from .graph import Graph, State
-from .model import Signature
+from .model import SignatureDef
 from .summary import output_aliases
 from .symbolic import is_static, shape_text
 
@@ -13,7 +13,7 @@ from .symbolic import is_static, shape_text
 class Carry:
     """`pairs` maps the name of an output to that of an input. Signatures share a state by name."""
 
-    def __init__(self, pairs: Mapping[str, str], entries: Sequence[Signature]) -> None:
+    def __init__(self, pairs: Mapping[str, str], entries: Sequence[SignatureDef]) -> None:
         self._pairs = pairs
         self._types: dict[str, tuple[str, list[int]]] = {}
         for role, wanted, names in (
@@ -26,7 +26,7 @@ class Carry:
                     choices = list(filter(None, known))
                     raise ValueError(f"carry names the {role} {name!r}; expected one of {choices}")
 
-    def positions(self, entry: Signature) -> tuple[dict[int, str], dict[int, str]]:
+    def positions(self, entry: SignatureDef) -> tuple[dict[int, str], dict[int, str]]:
         """The carried inputs and outputs of a signature, each with the name of its state."""
         inputs = _find({name: name for name in self._pairs.values()}, _input_names(entry))
         return inputs, _find(self._pairs, _output_names(entry))
@@ -34,7 +34,7 @@ class Carry:
     def add_states(
         self,
         graph: Graph,
-        entry: Signature,
+        entry: SignatureDef,
         inputs: Sequence[relax.Var],
         results: Sequence[relax.Expr],
     ) -> None:
@@ -63,11 +63,11 @@ class Carry:
             raise ValueError(f"carry joins tensors of different types in {name!r}: {types}")
 
 
-def _input_names(entry: Signature) -> list[tuple[str, str | None]]:
+def _input_names(entry: SignatureDef) -> list[tuple[str, str | None]]:
     return [(entry.subgraph.tensors[i].name, entry.inputs.get(i)) for i in entry.subgraph.inputs]
 
 
-def _output_names(entry: Signature) -> list[tuple[str, str | None]]:
+def _output_names(entry: SignatureDef) -> list[tuple[str, str | None]]:
     names = (entry.subgraph.tensors[index].name for index in entry.subgraph.outputs)
     return list(zip(names, output_aliases(entry), strict=True))
 

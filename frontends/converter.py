@@ -17,7 +17,7 @@ from . import arrays, idioms, limits
 from . import converters as _converters  # noqa: F401  (fills the opcode table)
 from .converters.strings import for_strings
 from .graph import Graph, Value, storage_dtype
-from .model import ABSENT, Model, Operator, Subgraph, Tensor
+from .model import ABSENT, Model, OperatorDef, Subgraph, Tensor
 from .node import Handle, Input, Node, Slot
 from .reader import read_model
 from .schema import TYPES
@@ -61,7 +61,7 @@ class OperatorConverter:
         return self._outputs[index]
 
 
-def reachable_operators(model: Model, entry: Subgraph) -> list[Operator]:
+def reachable_operators(model: Model, entry: Subgraph) -> list[OperatorDef]:
     """The operators of `entry` and of every subgraph that it calls."""
     pending, seen, operators = [entry], {entry.index}, []
     while pending:
@@ -85,7 +85,7 @@ def check_supported(model: Model, entry: Subgraph, converters: Mapping[str, Conv
 
 
 @contextmanager
-def _blaming(operator: Operator) -> Iterator[None]:
+def _blaming(operator: OperatorDef) -> Iterator[None]:
     try:
         yield
     except (InvalidModelError, UnsupportedOperatorError) as error:

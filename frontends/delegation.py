@@ -16,7 +16,7 @@ import numpy as np
 from tflite import ActivationFunctionType as Activation
 
 from .graph import Graph
-from .model import ABSENT, Model, Operator, Subgraph, Tensor
+from .model import ABSENT, Model, OperatorDef, Subgraph, Tensor
 from .node import Node
 
 _CLAMPS = (Activation.NONE, Activation.RELU, Activation.RELU_N1_TO_1, Activation.RELU6)
@@ -58,7 +58,7 @@ def delegated(model: Model) -> frozenset[Place]:
 @dataclass(frozen=True)
 class _Call:
     subgraph: Subgraph
-    operator: Operator
+    operator: OperatorDef
     densified: set[int]
 
     def is_accepted(self) -> bool:

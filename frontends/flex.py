@@ -10,7 +10,7 @@ from flatbuffers import flexbuffers
 
 from relay_sparse.errors import InvalidModelError
 
-from .model import Operator, Options
+from .model import OperatorDef, Options
 
 PREFIX = "Flex"
 # The part of TensorFlow's node_def.proto and attr_value.proto that the converters read. Each field
@@ -50,12 +50,12 @@ def _node_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("NodeDef"))
 
 
-def node_bytes(operator: Operator) -> bytes:
+def node_bytes(operator: OperatorDef) -> bytes:
     """The serialised NodeDef. The custom options are a list of the operator's name and that."""
     return bytes(flexbuffers.GetRoot(operator.custom_options).AsVector[1].AsStringBytes)
 
 
-def attributes(operator: Operator) -> Options:
+def attributes(operator: OperatorDef) -> Options:
     """Those that are bools, integers, bytes or lists of either; and the node's name as "name"."""
     from google.protobuf.message import DecodeError
 

@@ -13,7 +13,7 @@ from relay_sparse.kernels import sparse_tensors
 
 from .converters.flex_sparse import SEGMENT_OPCODES
 from .graph import Value
-from .model import Operator, Subgraph
+from .model import OperatorDef, Subgraph
 from .node import Input, Node
 from .table import Converter
 
@@ -47,7 +47,7 @@ def _repeat(node: Node, values: Input, repeats: Input) -> Value:
 CONVERTERS: dict[str, Converter] = {"tf.repeat": _repeat}
 
 
-def simplified(subgraph: Subgraph) -> list[Operator]:
+def simplified(subgraph: Subgraph) -> list[OperatorDef]:
     """The operators, with each idiom's last one replaced and those that only it needed left out."""
     matcher = _Matcher(subgraph)
     operators = [matcher.shortened(operator) for operator in subgraph.operators]
@@ -69,7 +69,7 @@ _PURE = {
 }
 
 
-def _takes_rows(operator: Operator) -> bool:
+def _takes_rows(operator: OperatorDef) -> bool:
     is_plain = not (operator.options["axis"] or operator.options["batch_dims"])
     return operator.opcode == "GATHER" and is_plain and len(operator.inputs) == 2
 
@@ -79,7 +79,7 @@ class _Matcher:
         self._tensors = subgraph.tensors
         self._makers = {i: operator for operator in subgraph.operators for i in operator.outputs}
 
-    def shortened(self, operator: Operator) -> Operator:
+    def shortened(self, operator: OperatorDef) -> OperatorDef:
         return (
             self._without_unique(operator)
             or self._as_repeat(operator)
@@ -101,7 +101,7 @@ class _Matcher:
         pairs = zip(pattern[1:], maker.inputs, strict=True)
         return all(self._matches(part, operand, names) for part, operand in pairs)
 
-    def _without_unique(self, operator: Operator) -> Operator | None:
+    def _without_unique(self, operator: OperatorDef) -> OperatorDef | None:
         """table[distinct][places] is table[ids], where UNIQUE made the two from the ids."""
         if not (_takes_rows(operator) or operator.opcode in SEGMENT_OPCODES):
             return None
@@ -114,7 +114,7 @@ class _Matcher:
             return None
         return replace(operator, inputs=(gather.inputs[0], *unique.inputs, *operator.inputs[2:]))
 
-    def _as_repeat(self, operator: Operator) -> Operator | None:
+    def _as_repeat(self, operator: OperatorDef) -> OperatorDef | None:
         """`tf.repeat` tiles a vector up to the largest count, and masks what is too many."""
         names: dict[str, int] = {}
         if not (_takes_rows(operator) and len(operator.outputs) == 1):
@@ -130,7 +130,7 @@ class _Matcher:
             return None
         return replace(operator, opcode="tf.repeat", inputs=(names["values"], names["repeats"]))
 
-    def _with_fixed_size(self, operator: Operator) -> Operator | None:
+    def _with_fixed_size(self, operator: OperatorDef) -> OperatorDef | None:
         """A bincount whose minlength is its maxlength still computes its size from the values."""
         names: dict[str, int] = {}
         at, inputs = _SIZE_OPERANDS.get(operator.opcode), list(operator.inputs)

@@ -19,7 +19,7 @@ from .calls import function_scope
 from .carry import Carry
 from .converter import OperatorConverter, Walker, check_supported
 from .graph import Graph, storage_dtype
-from .model import Model, Signature, Tensor
+from .model import Model, SignatureDef, Tensor
 from .node import Slot
 from .reader import ModelSource, read_model
 from .summary import output_aliases
@@ -53,7 +53,7 @@ def from_tflite(
 
 def import_signatures(
     model: Model,
-    entries: Sequence[Signature],
+    entries: Sequence[SignatureDef],
     shape_dict: Mapping[Any, Sequence[Any]] | None = None,
     dtype_dict: Mapping[Any, Any] | None = None,
     op_converter: type[OperatorConverter] = OperatorConverter,
@@ -118,7 +118,7 @@ def _convert(
     so_far: tvm.IRModule | None,
     name: str,
     model: Model,
-    entry: Signature,
+    entry: SignatureDef,
     op_converter: type[OperatorConverter],
     carry: Carry,
     shapes: Mapping[int, Sequence[Any]],
@@ -151,14 +151,14 @@ def _unnamed(extent: Any) -> Any:
     return static(extent) if isinstance(extent, tvm.ir.Expr) else extent
 
 
-def _input_names(entry: Signature) -> set[str]:
+def _input_names(entry: SignatureDef) -> set[str]:
     return {entry.subgraph.tensors[i].name for i in entry.subgraph.inputs} | {
         *entry.inputs.values()
     }
 
 
 def _by_tensor(
-    settings: Mapping[Any, _Setting], entry: Signature, what: str
+    settings: Mapping[Any, _Setting], entry: SignatureDef, what: str
 ) -> dict[int, _Setting]:
     inputs = [entry.subgraph.tensors[index] for index in entry.subgraph.inputs]
     resolved = {}
@@ -176,7 +176,7 @@ def _by_tensor(
     return resolved
 
 
-def _check_dtypes(dtypes: Mapping[int, Any], entry: Signature) -> None:
+def _check_dtypes(dtypes: Mapping[int, Any], entry: SignatureDef) -> None:
     for index, dtype in dtypes.items():
         tensor = entry.subgraph.tensors[index]
         if str(np.dtype(dtype)) != tensor.dtype:
@@ -205,7 +205,7 @@ def _input(graph: Graph, tensor: Tensor, shape: Sequence[Any] | None) -> relax.V
 
 
 def _description(
-    entry: Signature, graph: Graph, taken: Container[int], given: Container[int]
+    entry: SignatureDef, graph: Graph, taken: Container[int], given: Container[int]
 ) -> str:
     """What the executors need in order to show the model under its own names."""
     subgraph = entry.subgraph

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from .model import ABSENT, Operator, Options, Subgraph
+from .model import ABSENT, OperatorDef, Options, Subgraph
 
 # An option of DYNAMIC_UPDATE_SLICE that no file has: its start is one row's index, to be checked.
 ROW_INDEX = "row index"
@@ -25,7 +25,7 @@ class _Body:
         self.tensors = body.tensors
         self._makers = {index: op for op in body.operators for index in op.outputs}
 
-    def maker(self, index: int, opcode: str, arity: int) -> Operator | None:
+    def maker(self, index: int, opcode: str, arity: int) -> OperatorDef | None:
         op = self._makers.get(index)
         fits = op and (op.opcode, len(op.inputs), len(op.outputs)) == (opcode, arity, 1)
         is_plain = op and not op.unsupported and not op.options["fused_activation_function"]
@@ -46,7 +46,7 @@ class _Body:
         first = self.maker(joined.inputs[0], "RESHAPE", 2)
         return first.inputs[0] if first and self.tensors[first.inputs[0]].shape == () else None
 
-    def as_row_update(self, op: Operator) -> Operator | None:
+    def as_row_update(self, op: OperatorDef) -> OperatorDef | None:
         if not op.outputs or op is not self.maker(op.outputs[0], "CONCATENATION", 3):
             return None
         before, after = (self.maker(index, "SLICE", 3) for index in op.inputs[::2])
@@ -71,7 +71,7 @@ class _Body:
         inputs, options = (whole, row.index, index), Options({ROW_INDEX: True})
         return replace(op, opcode="DYNAMIC_UPDATE_SLICE", inputs=inputs, options=options)
 
-    def step_read(self, op: Operator) -> Operator | None:
+    def step_read(self, op: OperatorDef) -> OperatorDef | None:
         """The GATHER of one step of a sequence, if `op` multiplies that by constant weights."""
         if op.opcode != "FULLY_CONNECTED" or len(op.inputs) < 2 or len(op.outputs) != 1:
             return None
@@ -127,12 +127,12 @@ def without_input_products(
     return _with_operators(body, operators), hoisted
 
 
-def _with_operators(body: Subgraph, operators: Sequence[Operator]) -> Subgraph:
+def _with_operators(body: Subgraph, operators: Sequence[OperatorDef]) -> Subgraph:
     """Without the operators whose results only the replaced ones read."""
     were_read = {index for op in body.operators for index in op.inputs}
     needed = set(body.outputs)
 
-    def kept() -> Iterator[Operator]:
+    def kept() -> Iterator[OperatorDef]:
         for op in reversed(operators):
             is_spare = op.opcode in _ONLY_MOVE and were_read.issuperset(op.outputs)
             if not is_spare or needed.intersection(op.outputs):

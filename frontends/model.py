@@ -68,7 +68,7 @@ class Options(dict[str, Any]):
 
 
 @dataclass(frozen=True)
-class Operator:
+class OperatorDef:
     index: int
     opcode: str  # The builtin's name, or a custom operator's own.
     inputs: tuple[int, ...]
@@ -93,11 +93,11 @@ class Subgraph:
     tensors: tuple[Tensor, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    operators: tuple[Operator, ...]
+    operators: tuple[OperatorDef, ...]
 
 
 @dataclass(frozen=True)
-class Signature:
+class SignatureDef:
     """An entry point, with its names for the subgraph's inputs and outputs by tensor index."""
 
     key: str | None
@@ -109,10 +109,10 @@ class Signature:
 @dataclass(frozen=True)
 class Model:
     subgraphs: tuple[Subgraph, ...]
-    signatures: tuple[Signature, ...]  # Never empty; the first is the default.
+    signatures: tuple[SignatureDef, ...]  # Never empty; the first is the default.
     content: bytes
 
-    def signature(self, key: str | None) -> Signature:
+    def signature(self, key: str | None) -> SignatureDef:
         for signature in self.signatures:
             if key is None or key == signature.key:
                 return signature

@@ -15,7 +15,7 @@ from relay_sparse.kernels.scalars import Expr
 from relay_sparse.runtime.strings import STRING
 
 from .graph import Graph, Value
-from .model import Operator, Options, Quantization, Subgraph, Tensor
+from .model import OperatorDef, Options, Quantization, Subgraph, Tensor
 from .symbolic import require, support
 
 QUANTIZED_DTYPES = ("int8", "uint8", "int16")
@@ -148,7 +148,7 @@ class Node:
 
     graph: Graph
     subgraph: Subgraph
-    operator: Operator
+    operator: OperatorDef
     # Converts another subgraph into a graph, from its inputs' values to its outputs.
     inline: Callable[[Graph, int | Subgraph, Sequence[Value]], list[Input]]
 

@@ -20,10 +20,10 @@ from .model import (
     ABSENT,
     Level,
     Model,
-    Operator,
+    OperatorDef,
     Options,
     Quantization,
-    Signature,
+    SignatureDef,
     Sparsity,
     Subgraph,
     Tensor,
@@ -152,7 +152,7 @@ class _Reader:
         # LiteRT's plain interpreter runs subgraph 0, so that is the default here too.
         signatures.sort(key=lambda signature: signature.subgraph.index != 0)
         if not signatures or signatures[0].subgraph.index != 0:
-            signatures.insert(0, Signature(None, subgraphs[0], {}, ()))
+            signatures.insert(0, SignatureDef(None, subgraphs[0], {}, ()))
         return Model(subgraphs, tuple(signatures), self._content)
 
     def _spend(self, entries: int) -> None:
@@ -323,7 +323,7 @@ class _Reader:
             vectors.append(self._vector(_known(vector).ValuesAsNumpy()))
         return Level(table.DenseSize(), *vectors)
 
-    def _operator(self, index: int, table: Any) -> Operator:
+    def _operator(self, index: int, table: Any) -> OperatorDef:
         owner = f"operator {index}"
         validation.check_index(table.OpcodeIndex(), len(self._opcodes), "opcode", owner)
         custom = schema.vector(table.CustomOptionsAsNumpy())
@@ -332,7 +332,7 @@ class _Reader:
                 table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize(), owner
             )
         options, unknown = self._options(table)
-        return Operator(
+        return OperatorDef(
             index,
             self._opcodes[table.OpcodeIndex()],
             self._integers(table.InputsAsNumpy()),
@@ -367,7 +367,7 @@ class _Reader:
                 options[name] = self._text(value) if isinstance(value, bytes) else value
         return options, unknown
 
-    def _signature(self, table: Any, subgraphs: tuple[Subgraph, ...]) -> Signature:
+    def _signature(self, table: Any, subgraphs: tuple[Subgraph, ...]) -> SignatureDef:
         key = self._text(table.SignatureKey())
         owner = f"signature {key!r}"
         validation.check_index(table.SubgraphIndex(), len(subgraphs), "subgraph", owner)
@@ -378,7 +378,7 @@ class _Reader:
         )
         for index, _ in inputs + outputs:
             validation.check_index(index, len(subgraph.tensors), "tensor", owner)
-        return Signature(key, subgraph, dict(inputs), outputs)
+        return SignatureDef(key, subgraph, dict(inputs), outputs)
 
 
 def _values(raw: np.ndarray, dtype: str, shape: tuple[int, ...] | None, owner: str) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from .converter import OperatorConverter
-from .model import Signature, Tensor
+from .model import SignatureDef, Tensor
 from .reader import ModelSource, read_model
 
 
@@ -48,7 +48,7 @@ def describe(model: ModelSource) -> ModelSummary:
     )
 
 
-def output_aliases(signature: Signature) -> list[str | None]:
+def output_aliases(signature: SignatureDef) -> list[str | None]:
     """The signature's name for each of the subgraph's outputs; a tensor may be listed twice."""
     names = defaultdict(list)
     for index, name in reversed(signature.outputs):
@@ -56,7 +56,7 @@ def output_aliases(signature: Signature) -> list[str | None]:
     return [names[index].pop() if names[index] else None for index in signature.subgraph.outputs]
 
 
-def _signature(signature: Signature) -> SignatureSummary:
+def _signature(signature: SignatureDef) -> SignatureSummary:
     subgraph = signature.subgraph
     inputs = [subgraph.tensors[index] for index in subgraph.inputs]
     outputs = [subgraph.tensors[index] for index in subgraph.outputs]

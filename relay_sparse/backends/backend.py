@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tvm
 from tvm import tirx
 
-from ..ir.graph import Graph, Var
+from ..ir.graph import Dataflow, Var
 
 Pass = Callable[[tvm.IRModule], tvm.IRModule]
 
@@ -17,4 +17,4 @@ class Backend:
     schedule: Callable[[tirx.PrimFunc], tirx.PrimFunc]  # It writes the loops of all else.
     finalize: Sequence[tvm.transform.Pass]  # They plan memory and lower to the VM.
     # Whether a compound operator should reach the rules whole.
-    keeps: Callable[[Graph, Var], bool] = lambda _graph, _var: False
+    keeps: Callable[[Dataflow, Var], bool] = lambda _graph, _var: False

@@ -18,7 +18,7 @@ Replacement = Callable[[relax.BlockBuilder], relax.Expr | None]
 RESHAPES = ("reshape", "expand_dims", "squeeze")
 
 
-class Graph:
+class Dataflow:
     """The bindings of one dataflow block, by variable."""
 
     def __init__(self, block: relax.BindingBlock) -> None:
@@ -91,7 +91,9 @@ def shape_of(value: relax.Expr) -> tuple[int, ...] | None:
     return None if extents is None else static_shape(extents)
 
 
-def rewrite(mod: tvm.IRModule, plan: Callable[[Graph], Mapping[Var, Replacement]]) -> tvm.IRModule:
+def rewrite(
+    mod: tvm.IRModule, plan: Callable[[Dataflow], Mapping[Var, Replacement]]
+) -> tvm.IRModule:
     """Apply `plan` to every dataflow block. A replaced binding keeps its variable."""
     builder = relax.BlockBuilder(mod)
     for name, function in mod.functions_items():
@@ -111,9 +113,9 @@ def rewrite(mod: tvm.IRModule, plan: Callable[[Graph], Mapping[Var, Replacement]
 def _rewritten(
     builder: relax.BlockBuilder,
     block: relax.BindingBlock,
-    plan: Callable[[Graph], Mapping[Var, Replacement]],
+    plan: Callable[[Dataflow], Mapping[Var, Replacement]],
 ) -> relax.BindingBlock:
-    replacements = plan(Graph(block)) if isinstance(block, relax.DataflowBlock) else {}
+    replacements = plan(Dataflow(block)) if isinstance(block, relax.DataflowBlock) else {}
     if not replacements:
         return block
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import relax
 
-from ..ir.graph import RESHAPES, Graph, Var, dtype_name, extents_of
+from ..ir.graph import RESHAPES, Dataflow, Var, dtype_name, extents_of
 from ..kernels.scalars import Expr, product, provably_equal, static
 from . import strides
 from .layer import Image, Layer
@@ -38,7 +38,7 @@ class _Scores:
     absorbed: list[Var] = field(default_factory=list)
 
 
-def match_attention(graph: Graph, var: Var) -> Layer | None:
+def match_attention(graph: Dataflow, var: Var) -> Layer | None:
     """`var` is the second product."""
     weights, values = graph.values[var].args
     scores, shape = _scores(graph, weights), extents_of(var) or []
@@ -79,7 +79,7 @@ def match_attention(graph: Graph, var: Var) -> Layer | None:
     )
 
 
-def _scores(graph: Graph, weights: Var) -> _Scores | None:
+def _scores(graph: Dataflow, weights: Var) -> _Scores | None:
     """Walk back from the softmax's result to the first product."""
     scores, var, softmax = _Scores(), weights, None
     while (name := graph.op_name(var)) and graph.sole_user(var) is not None:
@@ -107,7 +107,7 @@ def _scores(graph: Graph, weights: Var) -> _Scores | None:
     return None
 
 
-def _score_step(graph: Graph, name: str, call: relax.Call, scores: _Scores) -> Var:
+def _score_step(graph: Dataflow, name: str, call: relax.Call, scores: _Scores) -> Var:
     """Record a scale, a mask or a transpose, and return the scores that it takes."""
     shape = extents_of(call) or []
     if name == "permute_dims" and not scores.is_transposed:
@@ -135,7 +135,7 @@ def _score_step(graph: Graph, name: str, call: relax.Call, scores: _Scores) -> V
     return None
 
 
-def _leads_to_product(graph: Graph, var: Var) -> bool:
+def _leads_to_product(graph: Dataflow, var: Var) -> bool:
     name = graph.op_name(var)
     if name in (*RESHAPES, "permute_dims", "multiply", "divide"):
         return any(_leads_to_product(graph, arg) for arg in graph.values[var].args)
@@ -143,7 +143,7 @@ def _leads_to_product(graph: Graph, var: Var) -> bool:
 
 
 def _operand(
-    graph: Graph, value: relax.Expr, batch: Sequence[Expr], is_transposed: bool
+    graph: Dataflow, value: relax.Expr, batch: Sequence[Expr], is_transposed: bool
 ) -> Strided | None:
     """One side of a product, broadcast over `batch`; in place if that is a plain enough view."""
     shape = extents_of(value) or []
@@ -159,7 +159,7 @@ def _operand(
     return None
 
 
-def _destination(graph: Graph, var: Var, shape: list[Expr]) -> tuple[Var, Strided]:
+def _destination(graph: Dataflow, var: Var, shape: list[Expr]) -> tuple[Var, Strided]:
     """The transpose that merges the heads again, if the rows can be written straight into it."""
     source, user = var, graph.sole_user(var)
     while graph.op_name(user) in RESHAPES:

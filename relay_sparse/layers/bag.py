@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import relax
 
-from ..ir.graph import Graph, Var, dtype_name, extents_of
+from ..ir.graph import Dataflow, Var, dtype_name, extents_of
 from ..kernels.scalars import product, static
 from .layer import Image, Layer, Quantized
 
@@ -20,7 +20,7 @@ class Bag(Layer):
     attrs: Any
 
 
-def match_bag(graph: Graph, var: Var) -> Layer | None:
+def match_bag(graph: Dataflow, var: Var) -> Layer | None:
     call, shape = graph.values[var], extents_of(var)
     table = call.args[0]
     dtypes = dtype_name(table), dtype_name(var)

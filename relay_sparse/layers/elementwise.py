@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm import relax
 
-from ..ir.graph import Graph, Var, dtype_name
+from ..ir.graph import Dataflow, Var, dtype_name
 from .epilogues import match_step
 from .layer import Layer, image_of
 
@@ -14,7 +14,7 @@ class Elementwise(Layer):
     name = "elementwise"
 
 
-def match_elementwise(graph: Graph, var: Var) -> Layer | None:
+def match_elementwise(graph: Dataflow, var: Var) -> Layer | None:
     image = image_of(var)
     if image is None or dtype_name(var) != "float32" or not graph.op_name(var):
         return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from tvm import relax, tirx
 
-from ..ir.graph import Graph, Var, dtype_name, extents_of, integers
+from ..ir.graph import Dataflow, Var, dtype_name, extents_of, integers
 from ..kernels import qnn
 from ..kernels.scalars import Expr, lanes_of, provably_equal, splat, static
 from ..ops.activation import hard_swish_of, saturate_of
@@ -61,7 +61,9 @@ def are_same(left: Sequence[Expr], right: Sequence[Expr]) -> bool:
     return all(provably_equal(a, b) for a, b in pairs)
 
 
-def per_channel(graph: Graph, value: relax.Expr, source: Var, channels: int) -> np.ndarray | None:
+def per_channel(
+    graph: Dataflow, value: relax.Expr, source: Var, channels: int
+) -> np.ndarray | None:
     """A constant that, broadcast against `source`, has one entry for each of a layer's channels."""
     array = graph.constant(value)
     if array is None:
@@ -83,7 +85,7 @@ class Padding(NamedTuple):
     fill: float
 
 
-def constant_padding(graph: Graph, var: Var) -> Padding | None:
+def constant_padding(graph: Dataflow, var: Var) -> Padding | None:
     call = graph.call(var, "nn.pad")
     if call is None or call.attrs.pad_mode != "constant" or not isinstance(call.args[0], relax.Var):
         return None
@@ -91,7 +93,7 @@ def constant_padding(graph: Graph, var: Var) -> Padding | None:
     return Padding(call.args[0], widths, call.attrs.pad_value) if min(widths) >= 0 else None
 
 
-def match_step(graph: Graph, var: Var, source: Var, image: Image) -> Step | None:
+def match_step(graph: Dataflow, var: Var, source: Var, image: Image) -> Step | None:
     """`var` as an operation on `source`, which holds `image` in any shape."""
     if not graph.op_name(var) or not same_extents(var, source):
         return None
@@ -132,7 +134,7 @@ def match_step(graph: Graph, var: Var, source: Var, image: Image) -> Step | None
     return None
 
 
-def _channel_factors(graph: Graph, call: relax.Call, image: Image) -> np.ndarray | None:
+def _channel_factors(graph: Dataflow, call: relax.Call, image: Image) -> np.ndarray | None:
     """The weights of a 1x1 depthwise convolution, as which converters write a lone batch norm."""
     attrs, weights = call.attrs, graph.constant(call.args[1])
     is_scaling = attrs.data_layout == "NHWC" and attrs.groups == image.channels
@@ -144,7 +146,11 @@ def _channel_factors(graph: Graph, call: relax.Call, image: Image) -> np.ndarray
 
 
 def _binary(
-    graph: Graph, call: relax.Call, source: Var, image: Image, apply: Callable[[Expr, Expr], Expr]
+    graph: Dataflow,
+    call: relax.Call,
+    source: Var,
+    image: Image,
+    apply: Callable[[Expr, Expr], Expr],
 ) -> Step | None:
     left, right = call.args
     other, ordered = (right, apply) if left.same_as(source) else (left, lambda a, b: apply(b, a))
@@ -156,7 +162,7 @@ def _binary(
     return Step(ordered, tensor=tensor) if tensor else None
 
 
-def _step_tensor(graph: Graph, other: Var, source: Var, image: Image) -> StepTensor | None:
+def _step_tensor(graph: Dataflow, other: Var, source: Var, image: Image) -> StepTensor | None:
     if same_extents(other, source):
         pad = constant_padding(graph, other)
         adds_channels = pad and not any(pad.widths[:-1]) and pad.widths[-1] < image.channels

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tvm import relax
 
-from ..ir.graph import RESHAPES, Graph, Var, extents_of
+from ..ir.graph import RESHAPES, Dataflow, Var, extents_of
 from ..kernels.scalars import product as size
 from ..kernels.scalars import provably_equal
 from . import product, resample, window
@@ -19,7 +19,7 @@ from .epilogues import match_step
 from .layer import Layer, Step, Weighted
 from .norm import match_norm
 
-Matcher = Callable[[Graph, Var], Layer | None]
+Matcher = Callable[[Dataflow, Var], Layer | None]
 
 # By the operator that gives a layer its kind. The first match counts.
 _MATCHERS: dict[str, Sequence[Matcher]] = {
@@ -44,7 +44,7 @@ _MATCHERS: dict[str, Sequence[Matcher]] = {
 }
 
 
-def find_layers(graph: Graph) -> list[Layer]:
+def find_layers(graph: Dataflow) -> list[Layer]:
     """The layers, in the order of their results. No operator is the anchor or a step of two."""
     layers, taken = [], set[Var]()
     for var in graph.values:
@@ -58,7 +58,7 @@ def find_layers(graph: Graph) -> list[Layer]:
     return sorted(kept, key=lambda layer: graph.position(layer.result))
 
 
-def match_layer(graph: Graph, var: Var) -> Layer | None:
+def match_layer(graph: Dataflow, var: Var) -> Layer | None:
     """The layer whose main operator makes `var`, still without its epilogue."""
     for match in _MATCHERS.get(graph.op_name(var), [match_elementwise]):
         layer = match(graph, var)
@@ -67,7 +67,7 @@ def match_layer(graph: Graph, var: Var) -> Layer | None:
     return None
 
 
-def _with_epilogue(graph: Graph, layer: Layer, taken: set[Var]) -> Layer:
+def _with_epilogue(graph: Dataflow, layer: Layer, taken: set[Var]) -> Layer:
     while layer.has_epilogue and (found := _next_step(graph, layer, taken)):
         user, step = found
         takes_bias = isinstance(layer, Weighted) and layer.bias is None and not layer.steps
@@ -81,7 +81,7 @@ def _with_epilogue(graph: Graph, layer: Layer, taken: set[Var]) -> Layer:
     return layer
 
 
-def _next_step(graph: Graph, layer: Layer, taken: set[Var]) -> tuple[Var, Step] | None:
+def _next_step(graph: Dataflow, layer: Layer, taken: set[Var]) -> tuple[Var, Step] | None:
     """The only operator that reads the layer's result, be it through reshapes, as a step."""
     source, user = layer.result, graph.sole_user(layer.result)
     while user is not None and graph.op_name(user) in RESHAPES:
@@ -99,7 +99,7 @@ def _is_same_size(a: Var, b: Var) -> bool:
     return left is not None and right is not None and provably_equal(size(left), size(right))
 
 
-def _is_made_later(graph: Graph, tensor: Var, layer: Layer) -> bool:
+def _is_made_later(graph: Dataflow, tensor: Var, layer: Layer) -> bool:
     """Whether a shortcut's add had better go to the convolution that computes its other side."""
     is_later = graph.position(tensor) > graph.position(layer.anchor)
     return is_later and not isinstance(layer, Weighted | Elementwise)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from ..ir.graph import RESHAPES, Graph, Var, dtype_name, extents_of, integers
+from ..ir.graph import RESHAPES, Dataflow, Var, dtype_name, extents_of, integers
 from ..kernels.scalars import Expr, product, provably_equal, static
 from .epilogues import BINARY, UNARY, are_same
 from .layer import Image, Layer
@@ -50,7 +50,7 @@ class Norm(Layer):
     outputs: tuple[Var, ...]  # the terms that other operators read
 
 
-def match_norm(graph: Graph, var: Var) -> Layer | None:
+def match_norm(graph: Dataflow, var: Var) -> Layer | None:
     source = graph.values[var].args[0]
     shape = extents_of(source)
     if not shape or not static(shape[-1]) or shape[-1] < 2 or not isinstance(source, relax.Var):
@@ -89,7 +89,7 @@ def match_norm(graph: Graph, var: Var) -> Layer | None:
 
 
 class _Finder:
-    def __init__(self, graph: Graph, anchor: Var, rows: Expr, channels: int) -> None:
+    def __init__(self, graph: Dataflow, anchor: Var, rows: Expr, channels: int) -> None:
         self._graph, self._anchor, self.rows, self.channels = graph, anchor, rows, channels
         self._terms: dict[Var, Term] = {}
 

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from tvm import relax
 
-from ..ir.graph import Graph, Var, dtype_name, extents_of, integers
+from ..ir.graph import Dataflow, Var, dtype_name, extents_of, integers
 from ..kernels import qnn
 from ..kernels.scalars import product, static, static_shape
 from ..ops.quantized_layers import unpack
@@ -44,7 +44,7 @@ class BatchedProduct(Layer):
 
 
 def _convolution(
-    graph: Graph, var: Var, weights: np.ndarray, zero: float, **fields: Any
+    graph: Dataflow, var: Var, weights: np.ndarray, zero: float, **fields: Any
 ) -> Layer | None:
     call = graph.values[var]
     attrs, image = call.attrs, image_of(call.args[0])
@@ -58,7 +58,7 @@ def _convolution(
     return windowed(kind, graph, var, window, zero, weights=rows, **fields)
 
 
-def match_conv2d(graph: Graph, var: Var) -> Layer | None:
+def match_conv2d(graph: Dataflow, var: Var) -> Layer | None:
     call = graph.values[var]
     attrs, weights = call.attrs, graph.constant(call.args[1])
     is_plain = {attrs.data_layout, attrs.out_layout} == {"NHWC"} and len(attrs.kernel_layout) == 4
@@ -69,7 +69,7 @@ def match_conv2d(graph: Graph, var: Var) -> Layer | None:
 
 
 def _integer_layer(
-    graph: Graph, var: Var, quantized: dict[str, Any], **fields: Any
+    graph: Dataflow, var: Var, quantized: dict[str, Any], **fields: Any
 ) -> Layer | None:
     """A product or a convolution whose second operand is constant weights of up to 8 bits."""
     call, is_dynamic = graph.values[var], "dynamic" in fields
@@ -87,12 +87,12 @@ def _integer_layer(
     return _matrix_product(var, call.args[0], centred, **fields)
 
 
-def match_sums(graph: Graph, var: Var) -> Layer | None:
+def match_sums(graph: Dataflow, var: Var) -> Layer | None:
     layer = _integer_layer(graph, var, {})
     return None if isinstance(layer, Depthwise) else layer
 
 
-def match_requantized(graph: Graph, var: Var) -> Layer | None:
+def match_requantized(graph: Dataflow, var: Var) -> Layer | None:
     call = graph.values[var]
     attrs, (bias, *factors) = call.attrs, map(graph.constant, call.args[2:])
     if any(x is None for x in (bias, *factors)) or dtype_name(var) != dtype_name(call.args[0]):
@@ -108,7 +108,7 @@ def match_requantized(graph: Graph, var: Var) -> Layer | None:
     )
 
 
-def match_dynamic(graph: Graph, var: Var) -> Layer | None:
+def match_dynamic(graph: Dataflow, var: Var) -> Layer | None:
     call = graph.values[var]
     attrs, (scales, bias) = call.attrs, map(graph.constant, call.args[2:])
     if scales is None or bias is None or attrs.scheme == qnn.Scheme.NONE or attrs.weight_zero_point:
@@ -130,7 +130,7 @@ def _matrix_product(var: Var, source: relax.Expr, weights: Any, **fields: Any) -
     )
 
 
-def match_matmul(graph: Graph, var: Var) -> Layer | None:
+def match_matmul(graph: Dataflow, var: Var) -> Layer | None:
     source, right = graph.values[var].args
     if {dtype_name(tensor) for tensor in (source, right, var)} != {"float32"}:
         return None
@@ -146,7 +146,7 @@ def match_matmul(graph: Graph, var: Var) -> Layer | None:
     )
 
 
-def match_sparse_dense(graph: Graph, var: Var) -> Layer | None:
+def match_sparse_dense(graph: Dataflow, var: Var) -> Layer | None:
     call = graph.values[var]
     source, parts = call.args[0], [graph.constant(arg) for arg in call.args[1:]]
     extents, out = extents_of(source), extents_of(var)

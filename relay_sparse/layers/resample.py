@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir.graph import Graph, Var, dtype_name, integers, shape_of
+from ..ir.graph import Dataflow, Var, dtype_name, integers, shape_of
 from .layer import Image, Layer, image_of
 
 _RESIZE_MODES = ("half_pixel", "align_corners", "asymmetric")
@@ -46,7 +46,7 @@ class GlobalMean(Layer):
         return GlobalMean(anchor=var, source=source, result=var, input=image, output=pixel)
 
 
-def match_mean(graph: Graph, var: Var) -> Layer | None:
+def match_mean(graph: Dataflow, var: Var) -> Layer | None:
     call = graph.values[var]
     image = image_of(call.args[0])
     if image is None or dtype_name(var) != "float32" or list(call.attrs.axes) != [1, 2]:
@@ -54,7 +54,7 @@ def match_mean(graph: Graph, var: Var) -> Layer | None:
     return GlobalMean.of(var, call.args[0], image)
 
 
-def match_resize(graph: Graph, var: Var) -> Layer | None:
+def match_resize(graph: Dataflow, var: Var) -> Layer | None:
     call = graph.values[var]
     source, attrs = call.args[0], call.attrs
     before, after, mode = image_of(source), image_of(var), attrs.coordinate_transformation_mode
@@ -80,7 +80,7 @@ def match_resize(graph: Graph, var: Var) -> Layer | None:
     )
 
 
-def match_depth_to_space(graph: Graph, var: Var) -> Layer | None:
+def match_depth_to_space(graph: Dataflow, var: Var) -> Layer | None:
     """reshape to [N, H, W, y, x, C], swap W and y, reshape to [N, H * y, W * x, C]."""
     swap = graph.call(graph.values[var].args[0], "permute_dims")
     split = None if swap is None else graph.call(swap.args[0], "reshape")

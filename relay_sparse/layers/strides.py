@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tvm import relax, tirx
 
-from ..ir.graph import RESHAPES, Graph, extents_of, integers
+from ..ir.graph import RESHAPES, Dataflow, extents_of, integers
 from ..kernels.scalars import Expr, product, provably_equal, static, unravel
 
 
@@ -36,7 +36,7 @@ def contiguous(value: relax.Expr) -> list[Run]:
     return [Run(product(extents_of(value) or []), 1)]
 
 
-def source_runs(graph: Graph, value: relax.Expr) -> tuple[relax.Expr, list[Run]]:
+def source_runs(graph: Dataflow, value: relax.Expr) -> tuple[relax.Expr, list[Run]]:
     """The earliest tensor that holds `value`'s elements, and the runs that visit them in order."""
     name = graph.op_name(value)
     if name in (*RESHAPES, "permute_dims", "broadcast_to"):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..ir.graph import Graph, Var, dtype_name, integers
+from ..ir.graph import Dataflow, Var, dtype_name, integers
 from .epilogues import constant_padding
 from .layer import Layer, Step, Weighted, Window, Windowed, image_of
 from .resample import GlobalMean
@@ -25,7 +25,7 @@ class MaxPool(Windowed):
 
 
 def windowed(
-    kind: type[_Kind], graph: Graph, var: Var, window: Window, zero: float, **fields: Any
+    kind: type[_Kind], graph: Dataflow, var: Var, window: Window, zero: float, **fields: Any
 ) -> _Kind | None:
     """A layer over `var`'s first argument. If that is padded with `zero`, the window pads."""
     source = graph.values[var].args[0]
@@ -42,7 +42,7 @@ def windowed(
     )
 
 
-def match_pool(graph: Graph, var: Var) -> Layer | None:
+def match_pool(graph: Dataflow, var: Var) -> Layer | None:
     call = graph.values[var]
     attrs, image = call.attrs, image_of(call.args[0])
     is_plain = not attrs.ceil_mode and {attrs.layout, attrs.out_layout} == {"NHWC"}

@@ -12,7 +12,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ..ir.graph import RESHAPES, Graph, Replacement, Var, extents_of, integers, rewrite
+from ..ir.graph import RESHAPES, Dataflow, Replacement, Var, extents_of, integers, rewrite
 from ..kernels.scalars import static, substitute
 from ..layers.epilogues import BINARY, UNARY, are_same
 from ..layers.strides import permutation
@@ -27,7 +27,7 @@ Emit = Callable[[relax.BlockBuilder], relax.Expr]
 def cancel_transposes(mod: tvm.IRModule) -> tvm.IRModule:
     cancelled: set[Var] = set()
 
-    def cancel(graph: Graph) -> dict[Var, Replacement]:
+    def cancel(graph: Dataflow) -> dict[Var, Replacement]:
         turner, replacements = _Turner(graph), dict[Var, Replacement]()
         for var, call in graph.values.items():
             is_transpose = graph.op_name(var) == "permute_dims" and extents_of(var) is not None
@@ -36,7 +36,7 @@ def cancel_transposes(mod: tvm.IRModule) -> tvm.IRModule:
         cancelled.update(replacements)
         return replacements
 
-    def skip_copies(graph: Graph) -> dict[Var, Replacement]:
+    def skip_copies(graph: Dataflow) -> dict[Var, Replacement]:
         """A transpose that is now `a = b` would stand between a layer and its epilogue."""
         copies: dict[Var, Var] = {}
         for var, value in graph.values.items():
@@ -51,7 +51,7 @@ def cancel_transposes(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 class _Turner:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Dataflow) -> None:
         self._graph = graph
         self._found: dict[tuple[Var, Order], Emit | None] = {}
         # Operators that are read only by transposes, or by others of these. Moving any other

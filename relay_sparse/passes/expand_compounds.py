@@ -6,17 +6,17 @@ from collections.abc import Callable
 import tvm
 from tvm import relax
 
-from ..ir.graph import Graph, Replacement, Var, rewrite
+from ..ir.graph import Dataflow, Replacement, Var, rewrite
 from ..ops.registry import Compound
 
 
 def expand_compounds(
-    mod: tvm.IRModule, keeps: Callable[[Graph, Var], bool] = lambda _graph, _var: False
+    mod: tvm.IRModule, keeps: Callable[[Dataflow, Var], bool] = lambda _graph, _var: False
 ) -> tvm.IRModule:
     """A definition may use other compounds, so this repeats until `keeps` wants the rest."""
     found = True
 
-    def plan(graph: Graph) -> dict[Var, Replacement]:
+    def plan(graph: Dataflow) -> dict[Var, Replacement]:
         nonlocal found
         replacements: dict[Var, Replacement] = {
             var: functools.partial(Compound.by_op[call.op].expand, call=call)

@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ..ir.graph import Graph, Replacement, Var, operands, rewrite, shape_of
+from ..ir.graph import Dataflow, Replacement, Var, operands, rewrite, shape_of
 from ..kernels.scalars import substitute
 from ..ops.registry import constant_array
 
@@ -39,7 +39,7 @@ def fold_constants(
 
 
 def _plan(
-    graph: Graph, evaluate: Callable[[tvm.IRModule], list[tvm.runtime.Tensor]]
+    graph: Dataflow, evaluate: Callable[[tvm.IRModule], list[tvm.runtime.Tensor]]
 ) -> dict[Var, Replacement]:
     known: dict[Var, relax.Expr] = {}
     pending: dict[Var, relax.Expr] = {}

@@ -5,11 +5,11 @@ import functools
 import tvm
 from tvm import relax
 
-from ..ir.graph import Graph, Replacement, Var, rewrite
+from ..ir.graph import Dataflow, Replacement, Var, rewrite
 
 
 def name_activations(mod: tvm.IRModule) -> tvm.IRModule:
-    def plan(graph: Graph) -> dict[Var, Replacement]:
+    def plan(graph: Dataflow) -> dict[Var, Replacement]:
         replacements: dict[Var, Replacement] = {}
         for var, call in graph.values.items():
             user = graph.sole_user(var)

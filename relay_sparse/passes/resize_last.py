@@ -6,14 +6,14 @@ conv(resize(x))  ->  resize(conv(x))
 import tvm
 from tvm import relax
 
-from ..ir.graph import Graph, Replacement, Var, rewrite
+from ..ir.graph import Dataflow, Replacement, Var, rewrite
 from ..ir.origins import Origins
 from ..layers.product import Convolution, match_conv2d
 from ..layers.resample import match_resize
 
 
 def resize_last(mod: tvm.IRModule, origins: Origins) -> tvm.IRModule:
-    def swapped(graph: Graph, resized: Var, convolved: Var) -> Replacement:
+    def swapped(graph: Dataflow, resized: Var, convolved: Var) -> Replacement:
         def replacement(builder: relax.BlockBuilder) -> relax.Expr:
             resize, conv = graph.values[resized], graph.values[convolved]
             small = builder.emit(relax.Call(conv.op, [resize.args[0], conv.args[1]], conv.attrs))
@@ -22,7 +22,7 @@ def resize_last(mod: tvm.IRModule, origins: Origins) -> tvm.IRModule:
 
         return replacement
 
-    def plan(graph: Graph) -> dict[Var, Replacement]:
+    def plan(graph: Dataflow) -> dict[Var, Replacement]:
         replacements = {}
         for var in graph.values:
             user = graph.sole_user(var)

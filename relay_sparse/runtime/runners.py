@@ -71,6 +71,7 @@ class _StringInput(_Input):
     """Encodes a bytes array like the last one straight into the buffer."""
 
     _layout: Any = None
+    _encode: Callable[[np.ndarray], Any]
 
     def set(self, value: Any) -> None:
         layout = (value.dtype, value.shape) if type(value) is np.ndarray else None
@@ -90,7 +91,9 @@ class NativeRunner:
         self._call, self._threads = Call(instance, manifest, threads), threads
         slots = manifest.inputs + manifest.weights
         self._inputs = [
-            (_StringInput if spec.dtype == strings.STRING else _Input)(spec, key, functools.partial(self._call.point_input, slot))
+            (_StringInput if spec.dtype == strings.STRING else _Input)(
+                spec, key, functools.partial(self._call.point_input, slot)
+            )
             for slot, (spec, key) in enumerate(zip(slots, Names(slots, "input").keys, strict=True))
         ]
         self._names = Names(manifest.outputs, "output")

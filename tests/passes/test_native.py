@@ -8,7 +8,7 @@ from tvm import relax
 
 import relay_sparse as relay
 from models.builder import ModelBuilder
-from relay_sparse.passes.native.memory import Block, Home, Layout
+from relay_sparse.passes.native.memory import Allocation, Home, Layout
 from relay_sparse.runtime.model import CompiledModel
 from relay_sparse.runtime.runners import VmRunner
 from tests.runtime import samples
@@ -96,7 +96,7 @@ def test_random_programs_of_loops_branches_and_updates(seed):
 def test_blocks_that_live_at_once_never_share_memory():
     random = np.random.default_rng(0)
     blocks = [
-        Block(random.choice([Home.ARENA, Home.SLOT]), size, first=first, last=first + life)
+        Allocation(random.choice([Home.ARENA, Home.SLOT]), size, first=first, last=first + life)
         for size, first, life in random.integers([1, 0, 0], [999, 200, 20], (300, 3)).tolist()
     ]
     layout = Layout()

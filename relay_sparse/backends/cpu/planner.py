@@ -7,7 +7,7 @@ from typing import Any
 
 import tvm
 
-from ...ir.graph import Graph, Replacement, Var, rewrite
+from ...ir.graph import Dataflow, Replacement, Var, rewrite
 from ...ir.origins import Origins
 from ...layers.find import find_layers, match_layer
 from ...layers.layer import Layer
@@ -29,7 +29,7 @@ def lower_layers(mod: tvm.IRModule, origins: Origins, machine: Machine) -> tvm.I
     return rewrite(mod, lambda graph: _plan(graph, origins, machine))
 
 
-def takes_whole(graph: Graph, var: Var, machine: Machine) -> bool:
+def takes_whole(graph: Dataflow, var: Var, machine: Machine) -> bool:
     """Whether a compound operator is a layer that some rule takes, whatever its neighbours."""
     layer = match_layer(graph, var)
     site = Site(graph, machine, False, [], Regions(Origins(), Plan(machine)), {})
@@ -39,7 +39,7 @@ def takes_whole(graph: Graph, var: Var, machine: Machine) -> bool:
     return layer is not None and choose(RULES, layer, site).rule is not PORTABLE
 
 
-def _plan(graph: Graph, origins: Origins, machine: Machine) -> dict[Var, Replacement]:
+def _plan(graph: Dataflow, origins: Origins, machine: Machine) -> dict[Var, Replacement]:
     layers, plan = find_layers(graph), Plan(machine)
     regions, readers = Regions(origins, plan), defaultdict[Var, list[Layer]](list)
     for layer in layers:
@@ -73,7 +73,7 @@ def _plan(graph: Graph, origins: Origins, machine: Machine) -> dict[Var, Replace
     return replacements
 
 
-def _blocks(graph: Graph, planar: dict[Var, Layer], machine: Machine) -> list[tuple[Block, int]]:
+def _blocks(graph: Dataflow, planar: dict[Var, Layer], machine: Machine) -> list[tuple[Block, int]]:
     """The depthwise layers that take in a 1x1 neighbour, each with the rows of its bands."""
     readers = {layer.source: layer for layer in planar.values()}
     joined: set[Layer] = set()

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...ir.graph import Graph
+from ...ir.graph import Dataflow
 from ...layers.layer import Layer
 from .machine import Machine
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Site:
     """The machine, and the layer's neighbours, since changing layouts between them takes time."""
 
-    graph: Graph
+    graph: Dataflow
     machine: Machine
     follows_planes: bool  # whether something that the layer reads is already channel-major
     readers: Sequence[Layer]  # of its result

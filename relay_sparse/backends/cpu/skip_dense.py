@@ -3,7 +3,7 @@
 import tvm
 from tvm import relax
 
-from ...ir.graph import Graph, Replacement, Var, dtype_name, extents_of, rewrite
+from ...ir.graph import Dataflow, Replacement, Var, dtype_name, extents_of, rewrite
 from ...ir.origins import Origins
 from ...ops.reduce import normalize_axes
 from ...ops.sparse_to_dense import checked_arguments, is_mostly_default
@@ -13,7 +13,7 @@ _REASON = "its input comes from sparse_to_dense and is mostly the default"
 
 
 def skip_dense(mod: tvm.IRModule, origins: Origins) -> tvm.IRModule:
-    def plan(graph: Graph) -> dict[Var, Replacement]:
+    def plan(graph: Dataflow) -> dict[Var, Replacement]:
         replacements = {}
         for var in graph.values:
             total = graph.call(var, "sparse.sum", "sum")
@@ -31,7 +31,7 @@ def skip_dense(mod: tvm.IRModule, origins: Origins) -> tvm.IRModule:
     return rewrite(mod, plan)
 
 
-def _sum(graph: Graph, var: Var, scatter: relax.Call) -> Replacement | None:
+def _sum(graph: Dataflow, var: Var, scatter: relax.Call) -> Replacement | None:
     attrs = graph.values[var].attrs
     if graph.op_name(var) == "sparse.sum":
         axes = list(attrs.axes)

@@ -2,7 +2,7 @@
 
 import tvm
 
-from ...ir.graph import Graph, Replacement, Var, rewrite
+from ...ir.graph import Dataflow, Replacement, Var, rewrite
 from ...ir.origins import Origins
 from ...layers.find import find_layers
 from ..rules import choose, record
@@ -11,7 +11,7 @@ from .rules import RULES
 
 
 def lower_layers(mod: tvm.IRModule, origins: Origins, machine: Machine) -> tvm.IRModule:
-    def plan(graph: Graph) -> dict[Var, Replacement]:
+    def plan(graph: Dataflow) -> dict[Var, Replacement]:
         replacements: dict[Var, Replacement] = {}
         for layer in find_layers(graph):
             choice = choose(RULES, layer, machine)

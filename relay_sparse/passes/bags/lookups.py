@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm import relax, te
 
-from ...ir.graph import Graph, Replacement, Var, dtype_name, extents_of
+from ...ir.graph import Dataflow, Replacement, Var, dtype_name, extents_of
 from ...ir.origins import Origins
 from ...kernels.bags import Divisor
 from ...kernels.scalars import Expr, is_float, provably_equal, static
@@ -22,17 +22,17 @@ class _Lookup:
     weights: relax.Expr | None = None  # of the ids' shape, and then ones
 
 
-def _unbroadcast(graph: Graph, value: relax.Expr) -> relax.Expr:
+def _unbroadcast(graph: Dataflow, value: relax.Expr) -> relax.Expr:
     operands = hinted_operands(graph.values.get(value), Hint.BROADCAST)
     return operands[0] if operands else value
 
 
-def _gathered(graph: Graph, value: relax.Expr) -> _Lookup | None:
+def _gathered(graph: Dataflow, value: relax.Expr) -> _Lookup | None:
     operands = hinted_operands(graph.values.get(value), Hint.GATHER_ROWS)
     return _Lookup(*operands) if operands and operands[1].ty.ndim else None
 
 
-def _lookup(graph: Graph, value: relax.Expr, may_broadcast: bool) -> _Lookup | None:
+def _lookup(graph: Dataflow, value: relax.Expr, may_broadcast: bool) -> _Lookup | None:
     """With `may_broadcast`, the ids or the weights may be a single one that stands for all."""
     call = graph.call(value, "multiply")
     if call is None:
@@ -58,7 +58,7 @@ def _same(a: list[Expr], b: list[Expr]) -> bool:
     return len(a) == len(b) and all(map(provably_equal, a, b))
 
 
-def plan(graph: Graph, origins: Origins) -> dict[Var, Replacement]:
+def plan(graph: Dataflow, origins: Origins) -> dict[Var, Replacement]:
     replacements: dict[Var, Replacement | None] = {}
     grouped: _Grouped = []
     for var in (var for var in graph.values if extents_of(var) is not None):
@@ -69,7 +69,7 @@ def plan(graph: Graph, origins: Origins) -> dict[Var, Replacement]:
     return {var: found for var, found in replacements.items() if found}
 
 
-def _by_segment(graph: Graph, var: Var, grouped: _Grouped) -> Replacement | None:
+def _by_segment(graph: Dataflow, var: Var, grouped: _Grouped) -> Replacement | None:
     data, segments, _ = graph.values[var].args
     shape = extents_of(var) or []
     if not _same(extents_of(segments) or [], (extents_of(data) or [])[:1]):
@@ -112,7 +112,7 @@ def segment_sizes(splits: te.Tensor, shape: list[Expr], dtype: str) -> te.Tensor
     return te.compute(shape, lambda *at: (splits(at[0] + 1) - splits(at[0])).astype(dtype))
 
 
-def _by_row(graph: Graph, var: Var, origins: Origins) -> Replacement | None:
+def _by_row(graph: Dataflow, var: Var, origins: Origins) -> Replacement | None:
     call, is_mean = graph.values[var], graph.op_name(var) == "sparse.mean"
     found = _lookup(graph, call.args[0], may_broadcast=False)
     if found is None or list(call.attrs.axes) != [found.ids.ty.ndim - 1]:

@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from ...ir.graph import Graph, Replacement, Var, dtype_name, extents_of
+from ...ir.graph import Dataflow, Replacement, Var, dtype_name, extents_of
 from ...kernels.grouping import Strays
 from ...kernels.scalars import static
 from ...ops.bags import extents
@@ -10,7 +10,7 @@ from ...ops.hints import Hint, hinted_operands
 from ...ops.sparse_tensors import ROW_COORDINATES, bincount
 
 
-def hot_ids(graph: Graph, var: Var) -> tuple[relax.Expr, relax.Expr] | None:
+def hot_ids(graph: Dataflow, var: Var) -> tuple[relax.Expr, relax.Expr] | None:
     """The ids and the hot value, if `var` is a one-hot tensor whose other values are 0."""
     operands = hinted_operands(graph.values.get(var), Hint.ONE_HOT)
     if not operands or graph.constant(operands[2]) != 0 or dtype_name(var) == "bool":
@@ -18,11 +18,11 @@ def hot_ids(graph: Graph, var: Var) -> tuple[relax.Expr, relax.Expr] | None:
     return operands[0], operands[1]
 
 
-def plan(graph: Graph) -> dict[Var, Replacement]:
+def plan(graph: Dataflow) -> dict[Var, Replacement]:
     return {var: found for var in graph.values if (found := _counted(graph, var))}
 
 
-def _counted(graph: Graph, var: Var) -> Replacement | None:
+def _counted(graph: Dataflow, var: Var) -> Replacement | None:
     call = graph.call(var, "sparse.sum", "sparse.max")
     hot = None if call is None else hot_ids(graph, call.args[0])
     if call is None or hot is None or list(call.attrs.axes) != [call.args[0].ty.ndim - 2]:

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 from tvm import relax
 
-from ...ir.graph import Graph, Replacement, Var, dtype_name, extents_of
+from ...ir.graph import Dataflow, Replacement, Var, dtype_name, extents_of
 from ...ir.origins import Origins
 from ...kernels import bags
 from ...kernels.scalars import Expr, is_float, product, static
@@ -25,7 +25,7 @@ from .sources import Dense, Entries, Part, Sparse, Tracer, dense_entries, is_sou
 _SMALL_TABLE, _MOST_GROWTH = 1 << 22, 32
 
 
-def plan(graph: Graph, origins: Origins) -> dict[Var, Replacement]:
+def plan(graph: Dataflow, origins: Origins) -> dict[Var, Replacement]:
     sources = [var for var in graph.values if is_source(graph, var)]
     if not sources:
         return {}
@@ -51,7 +51,7 @@ def plan(graph: Graph, origins: Origins) -> dict[Var, Replacement]:
     return replacements
 
 
-def _why(graph: Graph, var: Var, tracer: Tracer, bypassed: set[Var]) -> str:
+def _why(graph: Dataflow, var: Var, tracer: Tracer, bypassed: set[Var]) -> str:
     """Why the dense tensor `var` is needed, or one that is made from it; empty if none is."""
     if var in tracer.refusals:
         return tracer.refusals[var]
@@ -80,7 +80,7 @@ def _starts(parts: list[Part]) -> list[int]:
 
 
 def _product(
-    graph: Graph, var: Var, parts: list[Part], rows: Expr, origins: Origins
+    graph: Dataflow, var: Var, parts: list[Part], rows: Expr, origins: Origins
 ) -> Replacement | str:
     data, weights = graph.values[var].args
     dtype, shape = dtype_name(var), extents_of(weights) or []
@@ -102,7 +102,7 @@ def _product(
 
 
 def _pruned_product(
-    graph: Graph, var: Var, parts: list[Part], rows: Expr, origins: Origins
+    graph: Dataflow, var: Var, parts: list[Part], rows: Expr, origins: Origins
 ) -> Replacement | str:
     """Weights stored sparse become a dense table, since a request reads few of its rows."""
     layer = match_sparse_dense(graph, var)
@@ -155,7 +155,7 @@ def _add_parts(
     return total if var.ty.ndim == 2 else relax.op.reshape(total, var.ty.shape)
 
 
-def _constant_matrix(graph: Graph, weights: relax.Expr) -> np.ndarray | None:
+def _constant_matrix(graph: Dataflow, weights: relax.Expr) -> np.ndarray | None:
     turned = graph.call(weights, "permute_dims")
     if turned is None or turned.attrs.axes is not None:
         return graph.constant(weights)
@@ -164,7 +164,7 @@ def _constant_matrix(graph: Graph, weights: relax.Expr) -> np.ndarray | None:
 
 
 def _dynamic_product(
-    graph: Graph, var: Var, parts: list[Part], rows: Expr, origins: Origins
+    graph: Dataflow, var: Var, parts: list[Part], rows: Expr, origins: Origins
 ) -> Replacement | str:
     """LiteRT quantises each whole row to 8 bits, so the parts must be joined before that."""
     call = graph.values[var]

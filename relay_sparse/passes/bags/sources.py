@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from tvm import relax, te
 
-from ...ir.graph import RESHAPES, Graph, Var, dtype_name, extents_of
+from ...ir.graph import RESHAPES, Dataflow, Var, dtype_name, extents_of
 from ...kernels import bags
 from ...kernels.grouping import Duplicates, Strays
 from ...kernels.scalars import Expr, is_float, product, provably_equal, static
@@ -55,7 +55,7 @@ class Dense:
 Part = Sparse | Dense
 
 
-def is_source(graph: Graph, var: Var) -> bool:
+def is_source(graph: Dataflow, var: Var) -> bool:
     """Whether `var` is a dense tensor that is built from a few entries."""
     is_one_hot = hinted_operands(graph.values.get(var), Hint.ONE_HOT) is not None
     return is_one_hot or graph.op_name(var) in ("sparse.sparse_to_dense", "sparse.bincount")
@@ -64,7 +64,7 @@ def is_source(graph: Graph, var: Var) -> bool:
 class Tracer:
     """`refusals` says, for each tensor at which it had to stop, why."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Dataflow) -> None:
         self._graph = graph
         self.refusals: dict[Var, str] = {}
         self._traced: dict[tuple[Var, int], list[Part]] = {}

@@ -13,7 +13,7 @@ from ...runtime.manifest import Manifest
 from . import direct_calls, interface
 from .code import Functions
 from .program import NotNativeError
-from .translate import Entry, Shared
+from .translate import EntryProgram, Shared
 
 _ARCHITECTURES = ("x86_64", "aarch64", "riscv64")  # 64-bit and little-endian.
 _TIR_PIPELINE = "relay_sparse.native"
@@ -42,7 +42,7 @@ class NativeEntries:
         reserve = functions.private(interface.reserve, size="float64")
         shared = Shared(mod, reserve, functions.private(interface.handle_signals))
         try:
-            entries = [Entry(shared, each) for each in self._manifest.entries]
+            entries = [EntryProgram(shared, each) for each in self._manifest.entries]
         except NotNativeError:
             return mod
         names = [functions.add(f"entry.{i}", x.function()) for i, x in enumerate(entries)]

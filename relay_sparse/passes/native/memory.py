@@ -32,7 +32,7 @@ class Home(enum.Enum):
 
 
 @dataclass(eq=False)
-class Block:
+class Allocation:
     """Memory that is needed from step `first` to step `last`."""
 
     home: Home
@@ -41,11 +41,11 @@ class Block:
     first: int = 0
     last: int = 0
     # The kernel that fills it could work in place: on this block, at this step.
-    overwrites: "tuple[Block, int] | None" = None
-    _merged_into: "Block | None" = None
+    overwrites: "tuple[Allocation, int] | None" = None
+    _merged_into: "Allocation | None" = None
 
     @property
-    def root(self) -> "Block":
+    def root(self) -> "Allocation":
         """The block whose memory this one uses."""
         block = self
         while block._merged_into:
@@ -55,7 +55,7 @@ class Block:
     def is_made_after(self, step: int) -> bool:
         return self.home in (Home.ARENA, Home.SLOT) and self.first > step
 
-    def can_replace(self, old: "Block") -> bool:
+    def can_replace(self, old: "Allocation") -> bool:
         """Whether this may be computed straight into `old`."""
         if (self.home is Home.SLOT, self.size) != (old.home is Home.SLOT, old.size):
             return False
@@ -63,7 +63,7 @@ class Block:
             return old.last == self.overwrites[1]
         return old.last < self.first
 
-    def merge_into(self, other: "Block") -> None:
+    def merge_into(self, other: "Allocation") -> None:
         self._merged_into = other
         other.last = max(other.last, self.last)
 
@@ -81,13 +81,13 @@ class Layout:
         self._cells += count
         return _FIRST_CELL + self._cells - count
 
-    def state(self, key: str, size: int) -> Block:
+    def state(self, key: str, size: int) -> Allocation:
         if key not in self.states:
             self.states[key] = self._state_bytes, size
             self._state_bytes += aligned(size)
-        return Block(Home.STATE, size, self.states[key][0])
+        return Allocation(Home.STATE, size, self.states[key][0])
 
-    def plan(self, blocks: Iterable[Block]) -> None:
+    def plan(self, blocks: Iterable[Allocation]) -> None:
         """Place the blocks of one entry. Entries never run at once, so all use the same memory."""
         roots = [block for block in blocks if block.root is block]
         in_arena = [block for block in roots if block.home is Home.ARENA]
@@ -115,7 +115,7 @@ class Layout:
         """With room for a vector load at the very end."""
         return self._arena_offset + self._arena_bytes + ALIGNMENT
 
-    def address(self, model: Expr, block: Block) -> Expr:
+    def address(self, model: Expr, block: Allocation) -> Expr:
         block = block.root
         match block.home:
             case Home.ARENA:
@@ -129,7 +129,7 @@ class Layout:
         return word(model, block.place)
 
 
-def _place_in_arena(blocks: list[Block]) -> int:
+def _place_in_arena(blocks: list[Allocation]) -> int:
     """Largest first, each at the lowest offset that is free all its life. Returns the size."""
     blocks = sorted(blocks, key=lambda block: -block.size)
     first, last = np.array([(block.first, block.last) for block in blocks]).reshape(-1, 2).T

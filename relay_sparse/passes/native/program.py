@@ -12,7 +12,7 @@ from tvm import tirx
 
 from ...kernels.scalars import INDEX, Expr, as_index, folded, product, provably_equal, static
 from .code import Code, call
-from .memory import Block, Home, Layout
+from .memory import Allocation, Home, Layout
 
 Step = Callable[[Code], None]
 
@@ -22,8 +22,8 @@ class NotNativeError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
-    block: Block
+class PlacedTensor:
+    block: Allocation
     shape: tuple[Expr, ...]
     dtype: str
 
@@ -52,8 +52,8 @@ class Scope:
 
     start: int
     steps: list[Step] = field(default_factory=list)
-    used: set[Block] = field(default_factory=set)
-    in_place: list[Block] = field(default_factory=list)
+    used: set[Allocation] = field(default_factory=set)
+    in_place: list[Allocation] = field(default_factory=list)
 
     def write(self, code: Code) -> None:
         for step in self.steps:
@@ -66,28 +66,30 @@ class Program:
     def __init__(self, layout: Layout, reserve: tvm.ir.GlobalVar) -> None:
         self.layout = layout
         self.model = tirx.Var("model", INDEX)
-        self.blocks: list[Block] = []
+        self.blocks: list[Allocation] = []
         self.now = self.last_failure = 0  # Steps are numbered.
         self.scope = Scope(0)
         self._reserve = reserve
 
-    def step(self, write: Step, uses: Sequence[Tensor] = (), *, can_fail: bool = False) -> None:
+    def step(
+        self, write: Step, uses: Sequence[PlacedTensor] = (), *, can_fail: bool = False
+    ) -> None:
         self.scope.steps.append(write)
         self.use(uses)
         if can_fail:
             self.last_failure = self.now
 
-    def use(self, tensors: Sequence[Tensor]) -> None:
+    def use(self, tensors: Sequence[PlacedTensor]) -> None:
         self.now += 1
         for tensor in tensors:
             block = tensor.block.root
             block.last = self.now
             self.scope.used.add(block)
 
-    def address(self, tensor: Tensor) -> Expr:
+    def address(self, tensor: PlacedTensor) -> Expr:
         return self.layout.address(self.model, tensor.block)
 
-    def read(self, value: Callable[[], Expr], uses: Sequence[Tensor] = ()) -> tirx.Var:
+    def read(self, value: Callable[[], Expr], uses: Sequence[PlacedTensor] = ()) -> tirx.Var:
         """A variable for what is in memory at this step."""
         variable = tirx.Var("n", INDEX)
         self.step(lambda code: code.emit(tirx.Bind(variable, value())), uses)
@@ -102,28 +104,28 @@ class Program:
         if not is_same(a, b):
             self.require(as_index(a) == as_index(b), message)
 
-    def block(self, size: int | None) -> Block:
+    def block(self, size: int | None) -> Allocation:
         self.now += 1
         home = Home.SLOT if size is None else Home.ARENA
-        self.blocks.append(Block(home, size or 0, first=self.now, last=self.now))
+        self.blocks.append(Allocation(home, size or 0, first=self.now, last=self.now))
         return self.blocks[-1]
 
-    def allocate(self, shape: Sequence[Expr], dtype: str) -> Tensor:
-        tensor = Tensor(self.block(static(byte_size(shape, dtype))), tuple(shape), dtype)
+    def allocate(self, shape: Sequence[Expr], dtype: str) -> PlacedTensor:
+        tensor = PlacedTensor(self.block(static(byte_size(shape, dtype))), tuple(shape), dtype)
         if tensor.block.home is Home.SLOT:
             self.step(lambda code: self.make_room(code, tensor), [tensor], can_fail=True)
         return tensor
 
-    def make_room(self, code: Code, tensor: Tensor) -> None:
+    def make_room(self, code: Code, tensor: PlacedTensor) -> None:
         if (block := tensor.block.root).home is Home.SLOT:
             # In floating point, a size that is far too large does not wrap around.
             factors = [*tensor.shape, byte_size((), tensor.dtype)]
             size = functools.reduce(operator.mul, (as_index(n).astype("float64") for n in factors))
             code.run(call(self._reserve, self.layout.slot(self.model, block.place), size))
 
-    def copy(self, source: Tensor, destination: Block) -> None:
+    def copy(self, source: PlacedTensor, destination: Allocation) -> None:
         """It costs nothing if the two blocks are merged later."""
-        copy = Tensor(destination, source.shape, source.dtype)
+        copy = PlacedTensor(destination, source.shape, source.dtype)
 
         def write(code: Code) -> None:
             if source.block.root is not destination.root:
@@ -132,12 +134,12 @@ class Program:
 
         self.step(write, [source, copy], can_fail=destination.home is Home.SLOT)
 
-    def copy_of(self, source: Tensor) -> Tensor:
-        copy = Tensor(self.block(static(source.size)), source.shape, source.dtype)
+    def copy_of(self, source: PlacedTensor) -> PlacedTensor:
+        copy = PlacedTensor(self.block(static(source.size)), source.shape, source.dtype)
         self.copy(source, copy.block)
         return copy
 
-    def finish(self, results: Sequence[Tensor]) -> None:
+    def finish(self, results: Sequence[PlacedTensor]) -> None:
         """Now that the scope's last reads are known, let kernels overwrite what nobody needs."""
         self.use(results)
         for block in self.scope.in_place:
@@ -147,10 +149,10 @@ class Program:
 
     def assign(
         self,
-        destinations: Sequence[Block],
-        sources: Sequence[Tensor],
+        destinations: Sequence[Allocation],
+        sources: Sequence[PlacedTensor],
         made_after: int,
-        kept: Collection[Block] = (),
+        kept: Collection[Allocation] = (),
     ) -> None:
         """Give each destination its source's value, all at once.
 

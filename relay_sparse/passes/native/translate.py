@@ -15,10 +15,10 @@ from ...kernels.signals import LOOP_ATTRIBUTE
 from ...runtime.manifest import Manifest
 from .code import ALIGNMENT, WORD, Code, call, word
 from .direct_calls import symbols_of
-from .memory import Block, Home, Layout
-from .program import NotNativeError, Program, Scope, Tensor, byte_size, is_same
+from .memory import Allocation, Home, Layout
+from .program import NotNativeError, PlacedTensor, Program, Scope, byte_size, is_same
 from .update_slice import update_slice
-from .weights import Weights
+from .weights import WeightTensor
 
 # A Tensor, a tuple of values, a list of extents, a scalar or None.
 Value = Any
@@ -46,7 +46,7 @@ class Shared:
     reserve: tvm.ir.GlobalVar
     handle_signals: tvm.ir.GlobalVar
     layout: Layout = field(default_factory=Layout)
-    weights: Weights = field(default_factory=Weights)
+    weights: WeightTensor = field(default_factory=WeightTensor)
     kernels: dict[str, Callee] = field(default_factory=dict)
     # The kernels whose arguments on the VM the compiler cannot vouch for.
     exposed: set[tvm.ir.GlobalVar] = field(default_factory=set)
@@ -72,7 +72,7 @@ class Shared:
         return self.kernels[name]
 
 
-class Entry(Program):
+class EntryProgram(Program):
     """The function `(model, inputs, outputs)` that runs one signature."""
 
     def __init__(self, shared: Shared, manifest: Manifest) -> None:
@@ -106,10 +106,10 @@ class Entry(Program):
         self.scope.write(code)
         return code.function([self.model, self._inputs, self._outputs])
 
-    def _state(self, key: str, parameter: relax.Var) -> Block:
+    def _state(self, key: str, parameter: relax.Var) -> Allocation:
         shape, dtype = self._extents(parameter.ty.shape), str(parameter.ty.dtype)
         block = self.layout.state(key, byte_size(shape, dtype))
-        self._values[parameter] = Tensor(block, tuple(shape), dtype)
+        self._values[parameter] = PlacedTensor(block, tuple(shape), dtype)
         return block
 
     def _take_inputs(self, parameters: Sequence[relax.Var], names: Sequence[str]) -> None:
@@ -122,14 +122,14 @@ class Entry(Program):
             shape = [self.read(partial(word, word(given, _SHAPE), axis)) for axis in range(rank)]
             for extent in shape:
                 self.require(extent >= 0, problem)
-            block = Block(Home.INPUT, place=self.layout.new_cells(1))
-            self._values[parameter] = Tensor(block, tuple(shape), str(parameter.ty.dtype))
+            block = Allocation(Home.INPUT, place=self.layout.new_cells(1))
+            self._values[parameter] = PlacedTensor(block, tuple(shape), str(parameter.ty.dtype))
             pairs.append((parameter, problem))
         self._match_all(pairs)
         for position, parameter in enumerate(parameters):
             self._align(self._values[parameter], _tensor_at(self._inputs, position))
 
-    def _align(self, tensor: Tensor, given: Expr) -> None:
+    def _align(self, tensor: PlacedTensor, given: Expr) -> None:
         """Read an input where it is, if kernels can, and else from a copy."""
         spare = replace(tensor, block=self.block(None))
         spare.block.last = 1 << 62
@@ -143,7 +143,7 @@ class Entry(Program):
 
         self.step(write, can_fail=True)
 
-    def _give_output(self, position: int, tensor: Tensor) -> Tensor:
+    def _give_output(self, position: int, tensor: PlacedTensor) -> PlacedTensor:
         """An output of fixed size never moves. Its shape follows the last one's."""
         if tensor.block.root.home is not (Home.SLOT if static(tensor.size) is None else Home.ARENA):
             tensor = self.copy_of(tensor)
@@ -210,8 +210,8 @@ class Entry(Program):
         if isinstance(expr, relax.TupleGetItem):
             return self._value(expr.tuple_value)[expr.index]
         if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType):
-            block = Block(Home.WEIGHTS, place=self._shared.weights.offset(expr.value))
-            return Tensor(block, tuple(expr.value.shape), str(expr.value.dtype))
+            block = Allocation(Home.WEIGHTS, place=self._shared.weights.offset(expr.value))
+            return PlacedTensor(block, tuple(expr.value.shape), str(expr.value.dtype))
         if isinstance(expr, relax.If):
             return self._branch(expr)
         if not isinstance(expr, relax.Call):
@@ -220,7 +220,7 @@ class Entry(Program):
             return self._builtin(expr, ty)
         name, arguments = expr.op.name_hint, [self._value(x) for x in expr.args]
         if UPDATES_SLICE in self._shared.mod[name].attrs:
-            update_slice(self, *(x for x in arguments if isinstance(x, Tensor)))
+            update_slice(self, *(x for x in arguments if isinstance(x, PlacedTensor)))
             return ()
         if isinstance(self._shared.mod[name], tirx.PrimFunc):
             return self._call_kernel(self._shared.kernel(name), arguments)
@@ -248,9 +248,9 @@ class Entry(Program):
                 ]
         raise NotNativeError(name)
 
-    def _view(self, expr: relax.Call, dtype: str) -> Tensor:
+    def _view(self, expr: relax.Call, dtype: str) -> PlacedTensor:
         source, shape = self._value(expr.args[0]), self._value(expr.args[1])
-        view = Tensor(source.block, tuple(shape) if shape != () else source.shape, dtype)
+        view = PlacedTensor(source.block, tuple(shape) if shape != () else source.shape, dtype)
         if len(expr.args) == 2:
             self.require_equal(view.size, source.size, "a reshape changes the number of elements")
             return view
@@ -265,14 +265,14 @@ class Entry(Program):
     def _call_kernel(self, kernel: Callee, arguments: Sequence[Value]) -> tuple[()]:
         pairs: list[tuple[Expr, Expr]] = []
         for parameter, argument in zip(kernel.parameters, arguments, strict=True):
-            if isinstance(argument, Tensor):
+            if isinstance(argument, PlacedTensor):
                 pairs += zip(parameter.ty.shape, argument.shape, strict=True)
             else:
                 pairs.append((parameter, argument))
         known = {wanted: found for wanted, found in pairs if isinstance(wanted, tirx.Var)}
         for wanted, found in pairs:
             self.require_equal(self._scalar(wanted, known), found, _MISMATCH)
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        tensors = [argument for argument in arguments if isinstance(argument, PlacedTensor)]
         # On the VM, a loop or a branch may hand on the caller's own tensor.
         is_given = any(x.block.home in (Home.INPUT, Home.STATE) for x in tensors)
         if is_given or self._has_control_flow or kernel.symbols:
@@ -302,7 +302,7 @@ class Entry(Program):
         return result
 
     def _truth(self, value: Value) -> Callable[[], Expr]:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, PlacedTensor):
             return lambda: as_index(value) != 0
         if value.dtype != "bool":
             raise NotNativeError("a condition that is not a bool")
@@ -311,7 +311,7 @@ class Entry(Program):
     def _branch(self, choice: relax.If) -> Value:
         condition = self._value(choice.cond)
         truth, self._has_control_flow = self._truth(condition), True
-        self.use([condition] if isinstance(condition, Tensor) else [])
+        self.use([condition] if isinstance(condition, PlacedTensor) else [])
         start, outer, ways = self.now, self._values, []
         for body in (choice.true_branch, choice.false_branch):
             self._values = dict(outer)
@@ -377,7 +377,7 @@ class Entry(Program):
         for block, tensor, is_unchanged in zip(blocks, initial, unchanged, strict=True):
             if is_unchanged:
                 block.merge_into(tensor.block.root)
-        goes_on = self._truth(Tensor(blocks[0], (), "bool"))
+        goes_on = self._truth(PlacedTensor(blocks[0], (), "bool"))
 
         def write(code: Code) -> None:
             with code.repeat_while(goes_on()):
@@ -385,11 +385,13 @@ class Entry(Program):
                 body.write(code)
 
         # What an iteration reads from outside, the next one reads again.
-        outside = [Tensor(b, (), "") for b in body.used if b.root.first <= body.start]
+        outside = [PlacedTensor(b, (), "") for b in body.used if b.root.first <= body.start]
         self.step(write, outside, can_fail=True)
         return tuple(self._load(cells, shapes, blocks, initial))
 
-    def _store_extents(self, cells: list[int], shapes: list[Any], tensors: list[Tensor]) -> None:
+    def _store_extents(
+        self, cells: list[int], shapes: list[Any], tensors: list[PlacedTensor]
+    ) -> None:
         """Keep the extents that `shapes` leave open in cells, and check the others."""
         for cell, shape, tensor in zip(cells, shapes, tensors, strict=True):
             for axis, (fixed, extent) in enumerate(zip(shape, tensor.shape, strict=True)):
@@ -400,15 +402,19 @@ class Entry(Program):
                     self.require_equal(fixed, extent, _MISMATCH)
 
     def _load(
-        self, cells: list[int], shapes: list[Any], blocks: list[Block], like: list[Tensor]
-    ) -> list[Tensor]:
+        self,
+        cells: list[int],
+        shapes: list[Any],
+        blocks: list[Allocation],
+        like: list[PlacedTensor],
+    ) -> list[PlacedTensor]:
         tensors = []
         for cell, shape, block, model in zip(cells, shapes, blocks, like, strict=True):
             extents = [
                 self.read(partial(word, self.model, cell + axis)) if fixed is None else fixed
                 for axis, fixed in enumerate(shape)
             ]
-            tensors.append(Tensor(block, tuple(extents), model.dtype))
+            tensors.append(PlacedTensor(block, tuple(extents), model.dtype))
         self.use(tensors)
         return tensors
 
@@ -426,8 +432,8 @@ def _like(symbol: tirx.Var, value: Expr) -> Expr:
     return value.astype(dtype) if isinstance(value, tvm.ir.Expr) else tirx.const(value, dtype)
 
 
-def _tensors(value: Value) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+def _tensors(value: Value) -> Iterator[PlacedTensor]:
+    if isinstance(value, PlacedTensor):
         yield value
     elif isinstance(value, tuple):
         for part in value:
@@ -436,7 +442,7 @@ def _tensors(value: Value) -> Iterator[Tensor]:
         raise NotNativeError("a result that is not a tensor")
 
 
-def _shaped_like(value: Value, tensors: Iterator[Tensor]) -> Value:
+def _shaped_like(value: Value, tensors: Iterator[PlacedTensor]) -> Value:
     if isinstance(value, tuple):
         return tuple(_shaped_like(part, tensors) for part in value)
     return next(tensors)

@@ -6,11 +6,15 @@ from tvm import tirx
 
 from ...kernels.scalars import as_index, ravel
 from .code import Code, word
-from .program import Program, Tensor, byte_size, is_same
+from .program import PlacedTensor, Program, byte_size, is_same
 
 
 def update_slice(
-    program: Program, data: Tensor, update: Tensor, starts: Tensor, out: Tensor
+    program: Program,
+    data: PlacedTensor,
+    update: PlacedTensor,
+    starts: PlacedTensor,
+    out: PlacedTensor,
 ) -> None:
     # From the last axis that the update does not fill, its elements are one run in `out`.
     partial = [a for a, n in enumerate(update.shape) if not is_same(n, out.shape[a])]

@@ -14,7 +14,7 @@ from ...runtime.manifest import WEIGHTS_FUNCTION, WEIGHTS_MARK
 from .code import ALIGNMENT, aligned
 
 
-class Weights:
+class WeightTensor:
     """The tensor starts with a tag of 64 bytes, by which a library finds it in its own file."""
 
     def __init__(self) -> None:

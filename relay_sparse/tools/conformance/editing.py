@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...frontends.flex import PREFIX
-from ...frontends.model import Model, Signature
+from ...frontends.model import Model, SignatureDef
 from ...frontends.reader import read_model
 from . import flex, litert
 from .litert import Arrays
@@ -25,7 +25,7 @@ class Entry:
     """One entry point of a model."""
 
     content: bytes
-    signature: Signature
+    signature: SignatureDef
 
     def answers(
         self, calls: Sequence[Arrays], kernel_sets: Sequence[str] = litert.ORACLE

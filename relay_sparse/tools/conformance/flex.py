@@ -11,7 +11,7 @@ import numpy as np
 
 from ...frontends.converter import reachable_operators
 from ...frontends.flex import PREFIX, node_bytes
-from ...frontends.model import Model, Operator, Subgraph
+from ...frontends.model import Model, OperatorDef, Subgraph
 from ...runtime import strings
 from .litert import Arrays, LiteRTRefusesError
 
@@ -78,7 +78,7 @@ def _constant(graph: Subgraph, index: int) -> np.ndarray:
     return strings.decode(tensor.data) if tensor.dtype == strings.STRING else tensor.data
 
 
-def _node(tf: Any, operator: Operator, operands: Sequence[Any]) -> Any:
+def _node(tf: Any, operator: OperatorDef, operands: Sequence[Any]) -> Any:
     """Add the operator to TensorFlow's current graph."""
     definition = tf.compat.v1.GraphDef()
     tensors = {f"operand{n}": tf.convert_to_tensor(x) for n, x in enumerate(operands)}

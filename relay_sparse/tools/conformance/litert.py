@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...frontends.model import Signature
+from ...frontends.model import SignatureDef
 from ...runtime.noise import without_lines
 
 # "xnnpack" is LiteRT's default: the delegate takes what it can, and builtin kernels run the rest.
@@ -36,7 +36,7 @@ def require() -> None:
 
 def answers(
     content: bytes,
-    signature: Signature,
+    signature: SignatureDef,
     calls: Sequence[Arrays],
     kernel_sets: Sequence[str] = ORACLE,
 ) -> list[Arrays]:
@@ -64,7 +64,7 @@ class Interpreter:
     def __init__(
         self,
         content: bytes,
-        signature: Signature,
+        signature: SignatureDef,
         shapes: Sequence[Sequence[int]],
         kernels: str = "xnnpack",
         threads: int = 1,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...frontends.converter import reachable_operators
-from ...frontends.model import ABSENT, Model, Operator, Subgraph, Tensor
+from ...frontends.model import ABSENT, Model, OperatorDef, Subgraph, Tensor
 
 # These follow LiteRT's default kernels. Any other operator may follow its builtin kernel instead.
 PRODUCTS = frozenset(
@@ -22,16 +22,16 @@ def is_real(tensor: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Rounding:
+class RoundingSites:
     """All fields but `operators` hold tensor indices, in the order of the operators."""
 
-    operators: tuple[Operator, ...]  # Quantised and dynamic-range ones.
+    operators: tuple[OperatorDef, ...]  # Quantised and dynamic-range ones.
     computed: tuple[int, ...]  # What operators write, unless it follows from constants.
     cuts: tuple[int, ...]  # The computed operands and results of `operators`.
     floats: tuple[int, ...]  # The computed floats that `operators` read.
 
 
-def find_rounding(model: Model, subgraph: Subgraph) -> Rounding:
+def find_rounding(model: Model, subgraph: Subgraph) -> RoundingSites:
     tensors = subgraph.tensors
     varying = {t.index for t in tensors if t.is_variable or t.dtype == "resource"}
     varying.update(subgraph.inputs)
@@ -46,25 +46,25 @@ def find_rounding(model: Model, subgraph: Subgraph) -> Rounding:
     touched = read.union(*(operator.outputs for operator in operators))
     cuts = [index for index in computed if index in touched and is_real(tensors[index])]
     floats = [index for index in cuts if index in read and tensors[index].dtype == "float32"]
-    return Rounding(tuple(operators), tuple(computed), tuple(cuts), tuple(floats))
+    return RoundingSites(tuple(operators), tuple(computed), tuple(cuts), tuple(floats))
 
 
-def rounds_repeatedly(operator: Operator, subgraph: Subgraph) -> bool:
+def rounds_repeatedly(operator: OperatorDef, subgraph: Subgraph) -> bool:
     """Whether a rounding operator feeds its own results back, where no cut can reach them."""
     has_state = any(subgraph.tensors[i].is_variable for i in operator.inputs if i != ABSENT)
     return has_state or bool(_called(operator))
 
 
-def _has_quantized_operand(operator: Operator, subgraph: Subgraph) -> bool:
+def _has_quantized_operand(operator: OperatorDef, subgraph: Subgraph) -> bool:
     operands = [index for index in operator.inputs + operator.outputs if index != ABSENT]
     return any(is_quantized(subgraph.tensors[index]) for index in operands)
 
 
-def _called(operator: Operator) -> list[int]:
+def _called(operator: OperatorDef) -> list[int]:
     return [index for name, index in operator.options.items() if name.endswith("subgraph_index")]
 
 
-def _calls_rounding(operator: Operator, model: Model) -> bool:
+def _calls_rounding(operator: OperatorDef, model: Model) -> bool:
     called = [model.subgraphs[index] for index in _called(operator)]
     inner = [op for subgraph in called for op in reachable_operators(model, subgraph)]
     called += [model.subgraphs[index] for op in inner for index in _called(op)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...frontends.model import Signature, Tensor
+from ...frontends.model import SignatureDef, Tensor
 from ...runtime.array_files import random_inputs
 from ...runtime.manifest import TensorSpec
 from .compare import largest
@@ -19,7 +19,7 @@ _OPEN_EXTENTS = (None, 32, 64, 224)
 _OTHER_RANGES = ((2, -1), (255, 0), (-1, 0), (65535, -32768))
 
 
-def input_specs(signature: Signature) -> list[TensorSpec]:
+def input_specs(signature: SignatureDef) -> list[TensorSpec]:
     tensors = [signature.subgraph.tensors[index] for index in signature.subgraph.inputs]
     return [
         TensorSpec(
@@ -49,7 +49,7 @@ def variations(given: Arrays, specs: Sequence[TensorSpec], seed: int) -> Iterato
 
 
 def random_samples(
-    specs: Sequence[TensorSpec], signature: Signature, seed: int
+    specs: Sequence[TensorSpec], signature: SignatureDef, seed: int
 ) -> Iterator[Arrays]:
     """Three of each size, from the stored one up. An open first dimension is 1, 2 and then 3."""
     stored = [signature.subgraph.tensors[index].shape for index in signature.subgraph.inputs]

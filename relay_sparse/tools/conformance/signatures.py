@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...driver.compile import BuildOptions, compile
-from ...frontends.model import Signature
+from ...frontends.model import SignatureDef
 from ...runtime.array_files import random_inputs
 from ...runtime.noise import without_lines
 from .compare import Comparison, compare
@@ -19,7 +19,7 @@ _ASSIGN = "ASSIGN_VARIABLE"
 
 def check_every_signature(
     content: bytes,
-    entries: Sequence[Signature],
+    entries: Sequence[SignatureDef],
     options: BuildOptions,
     check_alone: Callable[[BuildOptions, bool], ModelResult],
     tolerance: float,

@@ -22,7 +22,7 @@ from .compare import Comparison, compare, distances
 from .editing import Entry
 from .litert import Arrays, LiteRTRefusesError
 from .report import Divergence
-from .rounding import PRODUCTS, Rounding, is_quantized, rounds_repeatedly
+from .rounding import PRODUCTS, RoundingSites, is_quantized, rounds_repeatedly
 
 # LiteRT's kernels for different CPUs round a few values of a quantised result to the other side.
 _FLIPPED_SHARE = 0.02
@@ -48,7 +48,7 @@ class Pieces:
     def __init__(
         self,
         entry: Entry,
-        rounding: Rounding,
+        rounding: RoundingSites,
         calls: Sequence[Arrays],
         expected: Sequence[Values],
         build: Build,

@@ -24,7 +24,7 @@ from .calls import refusal, row_major
 from .results import Results
 from .source import Windows, stored_source
 from .tiling import FEW_COLUMNS, MIN_COLUMNS, Tiling, Totals
-from .weights import Weights, is_one_row
+from .weights import PackedWeights, is_one_row
 
 
 def lower(layer: Convolution, site: Site) -> Lowering | str:
@@ -54,7 +54,7 @@ class _Product:
         )
         self.blocks = layer.dynamic.blocks if layer.dynamic else 1
         self.block = self.windows.length // self.blocks  # in words
-        self.weights = Weights(layer, arithmetic, self.tiling, constants, self.block)
+        self.weights = PackedWeights(layer, arithmetic, self.tiling, constants, self.block)
         self.is_streamed = 4 * self.weights.size > arithmetic.machine.l1_bytes
         self.results = Results(layer, arithmetic, constants)
         if layer.dynamic and self.blocks > 1:

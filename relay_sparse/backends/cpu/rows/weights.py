@@ -22,7 +22,7 @@ from .tiling import Tiling
 _GROUP = 32  # words; a group is read once per field, so it should stay in the L1 cache
 
 
-class Weights:
+class PackedWeights:
     """The depth is read in runs of `run` words, each made of whole groups of `group` words."""
 
     def __init__(
