@@ -116,11 +116,14 @@ def memory_growth(path: Path) -> str:
 
 
 def main(model: Path | None = None, streaming: Path | None = None) -> None:
-    model = model or path_of("pose_detection")
+    model, streaming = model or path_of("pose_detection"), streaming or path_of("mww_alexa")
+    for path in (model, streaming):
+        if not path.is_file():
+            sys.exit(f"{path} is missing: run `make models`")
     print(start(model))
     print(bundle_size(model))
     print(tiny_call())
-    print(memory_growth(streaming or path_of("mww_alexa")))
+    print(memory_growth(streaming))
 
 
 if __name__ == "__main__":
