@@ -2,7 +2,8 @@
 
 A file with answers in NAME.npz is a case. Its arrays `in0..` and `out0..`, or `sig/KEY/in/NAME` and
 `sig/KEY/out/NAME`, are the inputs and the answers. Integers must be equal, and each float within
-1e-4, absolute or relative, of its own answer (2e-3 for float16).
+1e-4, absolute or relative, of its own answer (2e-3 for float16). Where it has `train_y`, the
+answers are those of `infer` after five calls of `train(x=in0, y=train_y)`.
 
 Every signature of any other file must pass `relay-sparse check`.
 """
@@ -22,6 +23,7 @@ from relay_sparse.tools.conformance.checking import check_content
 from relay_sparse.tools.conformance.litert import LiteRTRefusesError
 
 TOLERANCE, FLOAT16_TOLERANCE = 1e-4, 2e-3
+TRAINING_STEPS = 5
 
 
 class NoAnswerError(Exception):
@@ -58,6 +60,10 @@ def check_case(path, target):
 
     inputs = {int(key): array for key, array in group("in").items()}
     for model in builds(path, inputs, target):
+        if "train_y" in arrays:
+            for _ in range(TRAINING_STEPS):
+                model.signatures["train"](x=inputs[0], y=arrays["train_y"])
+            model = model.signatures["infer"]
         outputs = model(inputs)
         assert len(outputs) == len(group("out")), "the number of outputs differs"
         for position, expected in group("out").items():
