@@ -156,7 +156,8 @@ class _Editor:
         ]
         for buffer in self.model.buffers:
             if buffer.data is not None:
-                buffer.data = np.frombuffer(buffer.data, "uint8")
+                # LiteRT takes a tensor with an empty vector for a constant that is too short.
+                buffer.data = np.frombuffer(buffer.data, "uint8") if len(buffer.data) else None
         self.model.buffers = [_Aligned(buffer) for buffer in self.model.buffers]
         content = bytes(self._files.convert_object_to_bytearray(self.model))
         return Entry(content, read_model(content).signature(_SIGNATURE))
